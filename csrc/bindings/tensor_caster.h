@@ -1,0 +1,24 @@
+// Lets a bound function take a torch tensor, or None, as a View. It uses only the tensor's Python methods.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "view.h"
+
+namespace vitfast {
+
+View view_of(pybind11::handle tensor);
+
+using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
+
+}  // namespace vitfast
+
+template <>
+struct pybind11::detail::type_caster<vitfast::View> {
+  PYBIND11_TYPE_CASTER(vitfast::View, const_name("Tensor | None"));
+
+  bool load(handle tensor, bool) {
+    value = tensor.is_none() ? vitfast::View{} : vitfast::view_of(tensor);
+    return true;
+  }
+};

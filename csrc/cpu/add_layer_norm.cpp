@@ -1,0 +1,169 @@
+// Bias + dropout + residual + LayerNorm. A task is a run of rows. Each row is read once into float32
+// scratch, zero-padded to whole vectors, and every later pass over it stays in L1.
+#include "cpu/dropout.h"
+#include "cpu/matrix.h"
+#include "cpu/parallel.h"
+
+namespace vitfast::VITFAST_ISA {
+namespace {
+
+constexpr int64_t kValuesPerTask = 1 << 14;
+
+// One value per column; `absent` stands in for a parameter that is None.
+Scratch columns_of(const View& parameter, int64_t width, float absent) {
+  Scratch values(1, width);
+  fill(values, 1, width);
+  if (parameter) {
+    read(parameter.row(), width, values[0]);
+  } else {
+    std::fill_n(values[0], width, absent);
+  }
+  return values;
+}
+
+class RowDropout {
+ public:
+  RowDropout(const Dropout& dropout, int64_t width)
+      : mask_(dropout), width_(mask_.active ? width : 0), keys_(1, width_) {
+    for (int64_t i = 0; i < width_; i += kLanes) {
+      store(keys_[0] + i, mask_.column_key((Words)lane_indices() + static_cast<uint32_t>(i)));
+    }
+  }
+
+  void apply(int64_t row, float* values) const {
+    const uint32_t row_key = mask_.row_key<uint32_t>(row);
+    for (int64_t i = 0; i < width_; i += kLanes) {
+      store(values + i, mask_.drop(load(values + i) * mask_.keep_scale, load<Words>(keys_[0] + i) ^ row_key));
+    }
+  }
+
+ private:
+  const DropoutMask mask_;
+  const int64_t width_;
+  Scratch keys_;
+};
+
+VITFAST_INLINE void add(const float* from, int64_t width, float* to) {
+  for (int64_t i = 0; i < width; i += kLanes) store(to + i, load(to + i) + load(from + i));
+}
+
+struct Moments {
+  float mean, remainder, variance;
+};
+
+// Subtracts a rough mean from a row, and takes its sums around that, where they cannot cancel.
+// `remainder` is the mean of what is left.
+VITFAST_INLINE Moments centre(float* values, int64_t width) {
+  Floats total{}, squares{};
+  for (int64_t i = 0; i < width; i += kLanes) total += load(values + i);
+  const float rough = sum_lanes(total) / width;
+  total = Floats{};
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Ints inside = lane_indices() < static_cast<int32_t>(width - i);
+    const Floats centred = inside ? load(values + i) - rough : Floats{};
+    total += centred;
+    squares = fma(centred, centred, squares);
+    store(values + i, centred);
+  }
+  const float remainder = sum_lanes(total) / width;
+  return {rough + remainder, remainder, std::max(sum_lanes(squares) / width - remainder * remainder, 0.0f)};
+}
+
+}  // namespace
+}  // namespace vitfast::VITFAST_ISA
+
+namespace vitfast {
+
+using namespace VITFAST_ISA;
+
+template <>
+void add_layer_norm_forward<kIsa>(const AddLayerNorm& problem, View x, View x_bias, View residual, View bias,
+                                  View out, float eps, int threads) {
+  const int64_t rows = x.size[0], width = x.size[1], run = ceil_div(kValuesPerTask, width);
+  const Scratch offsets = columns_of(x_bias, width, 0), gains = columns_of(problem.weight, width, 1),
+                shifts = columns_of(bias, width, 0);
+  const RowDropout dropout(problem.dropout, width);
+  const bool round_sum =
+      x.dtype != Dtype::float32 && (residual ? residual.dtype == x.dtype : x_bias || problem.dropout.seed);
+
+  parallel_workers(threads, ceil_div(rows, run), [&] {
+    return [&, width, scratch = Scratch(2, width)](int64_t task) {
+      float *values = scratch[0], *spare = scratch[1];
+      const float *gain = gains[0], *shift = shifts[0];
+      for (int64_t row = task * run; row < std::min(rows, (task + 1) * run); ++row) {
+        read_padded(x.row(row), width, values);
+        if (x_bias) add(offsets[0], width, values);
+        dropout.apply(row, values);
+        if (residual) {
+          read_padded(residual.row(row), width, spare);
+          add(spare, width, values);
+        }
+        if (problem.sum) write(values, width, problem.sum.row(row));
+        if (round_sum) {  // backward sees only the stored sum, so that is what gets normalised
+          const Span rounded{reinterpret_cast<char*>(spare), x.dtype, 1};
+          write(values, width, rounded);
+          read(rounded, width, values);
+        }
+
+        const auto [mean, remainder, variance] = centre(values, width);
+        const float inverse_std = 1 / std::sqrt(variance + eps);
+        for (int64_t i = 0; i < width; i += kLanes) {
+          store(values + i,
+                fma((load(values + i) - remainder) * inverse_std, load(gain + i), load(shift + i)));
+        }
+        write(values, width, out.row(row));
+        problem.stats.as<float>()[2 * row] = mean;
+        problem.stats.as<float>()[2 * row + 1] = inverse_std;
+      }
+    };
+  });
+}
+
+template <>
+void add_layer_norm_backward<kIsa>(const AddLayerNorm& problem, const AddLayerNormGrads& grads, int threads) {
+  const int64_t rows = problem.sum.size[0], width = problem.sum.size[1], chunks = grads.partials.size[0];
+  const Scratch gains = columns_of(problem.weight, width, 1);
+  const RowDropout dropout(problem.dropout, width);
+
+  parallel_workers(threads, chunks, [&] {
+    return [&, width, scratch = Scratch(2, width), partials = Scratch(3, width)](int64_t chunk) {
+      float *normed = scratch[0], *grad = scratch[1], *grad_weight = partials[0];
+      const float* gain = gains[0];
+      fill(partials, 3, width);
+      for (int64_t row = rows * chunk / chunks; row < rows * (chunk + 1) / chunks; ++row) {
+        const float mean = problem.stats.as<float>()[2 * row],
+                    inverse_std = problem.stats.as<float>()[2 * row + 1];
+        read_padded(problem.sum.row(row), width, normed);
+        read_padded(grads.out.row(row), width, grad);
+        add(grad, width, partials[1]);
+
+        Floats total{}, projection{};
+        for (int64_t i = 0; i < width; i += kLanes) {
+          const Floats unit = (load(normed + i) - mean) * inverse_std,
+                       scaled = load(grad + i) * load(gain + i);
+          store(grad_weight + i, fma(load(grad + i), unit, load(grad_weight + i)));
+          store(normed + i, unit);
+          store(grad + i, scaled);
+          total += scaled;
+          projection = fma(scaled, unit, projection);
+        }
+        const float along_ones = sum_lanes(total) / width, along_normed = sum_lanes(projection) / width;
+        for (int64_t i = 0; i < width; i += kLanes) {
+          store(grad + i, (load(grad + i) - along_ones - load(normed + i) * along_normed) * inverse_std);
+        }
+
+        if (grads.sum) {
+          read_padded(grads.sum.row(row), width, normed);
+          add(normed, width, grad);
+        }
+        if (grads.residual) write(grad, width, grads.residual.row(row));
+        dropout.apply(row, grad);
+        add(grad, width, partials[2]);
+        write(grad, width, grads.x.row(row));
+      }
+      for (int i = 0; i < 3; ++i) write(partials[i], width, grads.partials.row(chunk, i));
+    };
+  });
+}
+
+}  // namespace vitfast

@@ -1,0 +1,226 @@
+// Flash-style attention. A task is one head; it walks blocks of queries, and for each the tiles of keys
+// (attention_tiles.h). Results with a row per query are accumulated transposed, width x kQueryBlock.
+// Forward keeps a running softmax. Backward recomputes each tile from the saved row statistics, and one
+// thread owns a head's dK and dV, so there are no atomics and results do not depend on the thread count.
+#include "cpu/attention_tiles.h"
+#include "cpu/parallel.h"
+
+namespace vitfast::VITFAST_ISA {
+namespace {
+
+template <class Format>
+class Forward : AttentionTiles<Format> {
+  using Tiles = AttentionTiles<Format>;
+  using Tiles::dropout_, Tiles::head_, Tiles::problem_, Tiles::q_, Tiles::scores_, Tiles::width_;
+
+ public:
+  // `splits` tasks share each head's query blocks.
+  Forward(const Attention& problem, int64_t capacity, int64_t splits)
+      : Tiles(problem, capacity),
+        splits_(splits),
+        out_(round_up(width_, kLanes), kQueryBlock),
+        v_words_(word_scratch<Format>(capacity, width_)),
+        p_words_(word_scratch<Format>(kKeyTile, kQueryBlock)) {}
+
+  void operator()(int64_t task) {
+    const Head head = head_at(problem_, task / splits_);
+    const int64_t start = task % splits_ * kQueryBlock;
+    if (start >= head.queries) return;
+    this->gather_keys(head);
+    const Matrix v = Format::pair_rows(this->v_, this->visible_, width_, v_words_);
+    for (int64_t first = start; first < head.queries; first += splits_ * kQueryBlock) {
+      attend(v, first, std::min(kQueryBlock, head.queries - first));
+    }
+  }
+
+ private:
+  void attend(Matrix v, int64_t first, int64_t queries) {
+    q_.gather(problem_.q, head_, first, queries);
+    fill(out_, width_, queries);
+    std::fill_n(largest_, kQueryBlock, -INFINITY);
+    std::fill_n(total_, kQueryBlock, 0.0f);
+    this->for_each_tile(first, queries, [&](int64_t first_key, int64_t keys) {
+      for (int64_t lane = 0; lane < queries; lane += kLanes) softmax(first, lane, first_key, keys);
+      const Matrix p = Format::pair_rows(scores_, keys, queries, p_words_);
+      const auto v_tile = Broadcast::transposed(v.from(first_key / Format::kPerWord));
+      multiply<Format>(v_tile, p, out_, width_, queries, keys, Into::accumulate);
+    });
+
+    for (int64_t lane = 0; lane < queries; lane += kLanes) {
+      const Floats total = load(total_ + lane);
+      const Floats inverse = total == 0 ? Floats{} : 1 / total;
+      store(total_ + lane, inverse);
+      rescale(lane, inverse * dropout_.keep_scale);
+    }
+    for (int64_t i = 0; i < queries; ++i) {
+      float* stats = this->stats(first + i);
+      stats[0] = largest_[i] == -INFINITY ? 0 : largest_[i];
+      stats[1] = total_[i];
+    }
+    q_.scatter(out_, problem_.out, head_, first, queries);
+  }
+
+  // Turns one vector of queries' scores into unnormalised weights, and moves their running sums on.
+  void softmax(int64_t first, int64_t lane, int64_t first_key, int64_t keys) {
+    const Matrix scores = scores_.from(0, lane);
+    const Floats previous = load(largest_ + lane);
+    Floats largest = previous;
+    for (int64_t key = 0; key < keys; ++key) largest = max(load(scores[key]), largest);
+    const Floats shift = largest == -INFINITY ? Floats{} : largest;
+
+    const DropoutMask dropout = dropout_;
+    const Words rows = this->dropout_rows(first + lane);
+    const uint32_t* columns = this->dropout_keys_.data() + first_key;
+    Floats total{};
+    for (int64_t key = 0; key < keys; ++key) {
+      const Floats weight = exp_nonpositive(load(scores[key]) - shift);
+      total += weight;
+      store(scores[key], dropout.active ? dropout.drop(weight, rows ^ columns[key]) : weight);
+    }
+
+    const Floats decay = exp_nonpositive(previous - shift);
+    if (first_key > 0) rescale(lane, decay);
+    store(total_ + lane, fma(load(total_ + lane), decay, total));
+    store(largest_ + lane, largest);
+  }
+
+  void rescale(int64_t lane, Floats factor) {
+    const Matrix out = out_.from(0, lane);
+    for (int64_t i = 0, width = width_; i < width; ++i) store(out[i], load(out[i]) * factor);
+  }
+
+  const int64_t splits_;
+  Scratch out_, v_words_, p_words_;
+  float largest_[kQueryBlock], total_[kQueryBlock];
+};
+
+template <class Format>
+class Backward : AttentionTiles<Format> {
+  using Tiles = AttentionTiles<Format>;
+  using Tiles::dropout_, Tiles::head_, Tiles::problem_, Tiles::q_, Tiles::scores_, Tiles::visible_,
+      Tiles::width_;
+
+ public:
+  Backward(const Attention& problem, const AttentionGrads& grads, int64_t capacity)
+      : Tiles(problem, capacity),
+        grads_(grads),
+        grad_out_(width_),
+        grad_q_(round_up(width_, kLanes), kQueryBlock),
+        grad_k_(capacity, width_),
+        grad_v_(capacity, width_),
+        grad_scores_(kKeyTile, kQueryBlock),
+        row_(1, width_),
+        k_words_(word_scratch<Format>(capacity, width_)),
+        v_words_(word_scratch<Format>(capacity, width_)),
+        tile_words_(word_scratch<Format>(kKeyTile, kQueryBlock)) {}
+
+  void operator()(int64_t task) {
+    this->gather_keys(head_at(problem_, task));
+    const Matrix k = Format::pair_rows(this->k_, visible_, width_, k_words_);
+    const Matrix v = Format::pair_columns(this->v_, visible_, width_, v_words_);
+    fill(grad_k_, visible_, width_);
+    fill(grad_v_, visible_, width_);
+    for (int64_t first = 0; first < head_.queries; first += kQueryBlock) {
+      differentiate(k, v, first, std::min(kQueryBlock, head_.queries - first));
+    }
+
+    fill(row_, 1, width_);  // the gradient of a hidden key
+    for (int64_t key = 0, slot = 0; key < head_.keys; ++key) {
+      const bool visible = slot < visible_ && this->positions_[slot] == key;
+      write(visible ? grad_k_[slot] : row_[0], width_, head_.key_row(grads_.k, key));
+      write(visible ? grad_v_[slot] : row_[0], width_, head_.key_row(grads_.v, key));
+      slot += visible;
+    }
+  }
+
+ private:
+  void differentiate(Matrix k, Matrix v, int64_t first, int64_t queries) {
+    q_.gather(problem_.q, head_, first, queries);
+    grad_out_.gather(grads_.out, head_, first, queries);
+    gather_row_terms(first, queries);
+    const Matrix q = Format::pair_rows(q_.rows, queries, width_, q_.words);
+    const Matrix grad_out = Format::pair_rows(grad_out_.rows, queries, width_, grad_out_.words);
+    fill(grad_q_, width_, queries);
+
+    this->for_each_tile(first, queries, [&](int64_t first_key, int64_t keys) {
+      multiply<Format>(v.from(first_key), grad_out_.transposed, grad_scores_, keys, queries, width_,
+                       Into::overwrite);
+      for (int64_t lane = 0; lane < queries; lane += kLanes) softmax_backward(first, lane, first_key, keys);
+      multiply<Format>(Format::pair_columns(scores_, keys, queries, tile_words_), grad_out,
+                       grad_v_.from(first_key), keys, width_, queries, Into::accumulate);
+      multiply<Format>(Format::pair_columns(grad_scores_, keys, queries, tile_words_), q,
+                       grad_k_.from(first_key), keys, width_, queries, Into::accumulate);
+      multiply<Format>(Broadcast::transposed(k.from(first_key / Format::kPerWord)),
+                       Format::pair_rows(grad_scores_, keys, queries, tile_words_), grad_q_, width_, queries,
+                       keys, Into::accumulate);
+    });
+    q_.scatter(grad_q_, grads_.q, head_, first, queries);
+  }
+
+  // The saved statistics and dO . O for each query. Lanes past the last query get weight zero.
+  void gather_row_terms(int64_t first, int64_t queries) {
+    std::fill_n(largest_, kQueryBlock, INFINITY);
+    std::fill_n(inverse_total_, kQueryBlock, 0.0f);
+    std::fill_n(delta_, kQueryBlock, 0.0f);
+    for (int64_t i = 0; i < queries; ++i) {
+      read_padded(head_.query_row(problem_.out, first + i), width_, row_[0]);
+      Floats dot{};
+      for (int64_t j = 0; j < width_; j += kLanes)
+        dot = fma(load(row_[0] + j), load(grad_out_.rows[i] + j), dot);
+      delta_[i] = sum_lanes(dot);
+      largest_[i] = this->stats(first + i)[0];
+      inverse_total_[i] = this->stats(first + i)[1];
+    }
+  }
+
+  // Scores become the weights after dropout; the gradient of those weights becomes the gradient of Q . K.
+  void softmax_backward(int64_t first, int64_t lane, int64_t first_key, int64_t keys) {
+    const Matrix scores = scores_.from(0, lane), grads = grad_scores_.from(0, lane);
+    const Floats largest = load(largest_ + lane), inverse = load(inverse_total_ + lane),
+                 delta = load(delta_ + lane);
+    const Floats scale = splat(problem_.scale);
+    const DropoutMask dropout = dropout_;
+    const Words rows = this->dropout_rows(first + lane);
+    const uint32_t* columns = this->dropout_keys_.data() + first_key;
+    for (int64_t key = 0; key < keys; ++key) {
+      const Floats weight = exp_nonpositive(load(scores[key]) - largest) * inverse;
+      const Floats kept =
+          dropout.active ? dropout.drop(weight * dropout.keep_scale, rows ^ columns[key]) : weight;
+      store(scores[key], kept);
+      store(grads[key], (kept * load(grads[key]) - weight * delta) * scale);
+    }
+  }
+
+  const AttentionGrads& grads_;
+  QueryBlock<Format> grad_out_;
+  Scratch grad_q_, grad_k_, grad_v_, grad_scores_, row_, k_words_, v_words_, tile_words_;
+  float largest_[kQueryBlock], inverse_total_[kQueryBlock], delta_[kQueryBlock];
+};
+
+}  // namespace
+}  // namespace vitfast::VITFAST_ISA
+
+namespace vitfast {
+
+using namespace VITFAST_ISA;
+
+template <>
+void attention_forward<kIsa>(const Attention& problem, int threads) {
+  const int64_t heads = head_count(problem), capacity = most_keys(problem);
+  if (heads == 0) return;
+  const int64_t splits = std::min(ceil_div(2 * threads, heads), ceil_div(problem.q.size[2], kQueryBlock));
+  with_format(problem.q.dtype, [&]<class Format> {
+    parallel_workers(threads, heads * splits, [&] { return Forward<Format>(problem, capacity, splits); });
+  });
+}
+
+template <>
+void attention_backward<kIsa>(const Attention& problem, const AttentionGrads& grads, int threads) {
+  const int64_t capacity = most_keys(problem);
+  with_format(problem.q.dtype, [&]<class Format> {
+    parallel_workers(threads, head_count(problem),
+                     [&] { return Backward<Format>(problem, grads, capacity); });
+  });
+}
+
+}  // namespace vitfast

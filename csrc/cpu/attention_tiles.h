@@ -1,0 +1,207 @@
+// What attention's forward and backward passes share: one head's keys, and its scores a tile at a time.
+//
+// A tile is kKeyTile x kQueryBlock, keys down and queries across the lanes. Softmax is then lane by lane,
+// with no horizontal reduction, and keys cost nothing to round: a key that a key mask hides is left out
+// when the head is gathered, so it is never read.
+#pragma once
+
+#include <vector>
+
+#include "cpu/dropout.h"
+#include "cpu/product.h"
+
+namespace vitfast::VITFAST_ISA {
+
+constexpr int64_t kQueryBlock = 48, kKeyTile = 64;
+
+// Where one head of one sequence lies in q and k.
+struct Head {
+  int64_t sequence, batch, index, first_query, queries, first_key, keys;
+
+  Span query_row(const View& tensor, int64_t query) const {
+    return tensor.row(batch, index, first_query + query);
+  }
+  Span key_row(const View& tensor, int64_t key) const { return tensor.row(batch, index, first_key + key); }
+};
+
+inline int64_t head_count(const Attention& problem) {
+  return (problem.q_offsets ? problem.q_offsets.size[0] - 1 : problem.q.size[0]) * problem.q.size[1];
+}
+
+inline Head head_at(const Attention& problem, int64_t task) {
+  const int64_t sequence = task / problem.q.size[1], index = task % problem.q.size[1];
+  if (!problem.q_offsets) return {sequence, sequence, index, 0, problem.q.size[2], 0, problem.k.size[2]};
+  const int32_t *q = problem.q_offsets.as<int32_t>() + sequence,
+                *k = problem.k_offsets.as<int32_t>() + sequence;
+  return {sequence, 0, index, q[0], q[1] - q[0], k[0], k[1] - k[0]};
+}
+
+inline int64_t most_keys(const Attention& problem) {
+  int64_t most = 0;
+  for (int64_t task = 0; task < head_count(problem); task += problem.q.size[1]) {
+    most = std::max(most, head_at(problem, task).keys);
+  }
+  return most;
+}
+
+// A block of query-side rows (Q or dO), as they lie and transposed to put queries across the lanes.
+template <class Format>
+struct QueryBlock {
+  explicit QueryBlock(int64_t width)
+      : width(width),
+        rows(kQueryBlock, width),
+        words(word_scratch<Format>(kQueryBlock, width)),
+        transposed(round_up(width, kLanes), kQueryBlock) {}
+
+  void gather(const View& tensor, const Head& head, int64_t first, int64_t count) {
+    const int64_t padded = round_up(count, kLanes);
+    for (int64_t i = 0; i < count; ++i) read_padded(head.query_row(tensor, first + i), width, rows[i]);
+    fill(rows.from(count), padded - count, width);
+    transpose(Format::pair_columns(rows, padded, width, words), padded, word_count<Format>(width),
+              transposed);
+  }
+
+  // Writes a result that was accumulated with queries across the lanes, through `rows`.
+  void scatter(Matrix result, const View& tensor, const Head& head, int64_t first, int64_t count) {
+    transpose(result, width, count, rows);
+    for (int64_t i = 0; i < count; ++i) write(rows[i], width, head.query_row(tensor, first + i));
+  }
+
+  const int64_t width;
+  Scratch rows, words, transposed;
+};
+
+template <class Format>
+class AttentionTiles {
+ protected:
+  AttentionTiles(const Attention& problem, int64_t capacity)
+      : problem_(problem),
+        width_(problem.q.size[3]),
+        dropout_(problem.dropout),
+        q_(width_),
+        k_(capacity, width_),
+        v_(capacity, width_),
+        scores_(kKeyTile, kQueryBlock),
+        positions_(capacity),
+        dropout_keys_(capacity),
+        key_bias_(1, capacity),
+        k_word_storage_(word_scratch<Format>(capacity, width_)),
+        mask_rows_(kQueryBlock, kKeyTile),
+        mask_tile_(kKeyTile, kQueryBlock) {}
+
+  // Copies the visible keys and values next to each other, and notes where each came from.
+  void gather_keys(const Head& head) {
+    head_ = head;
+    if (problem_.mask && !mask_has_rows() && head.queries > 0) {
+      read(problem_.mask.row(head.sequence, head.index), head.keys, key_bias_[0]);
+    } else {
+      fill(key_bias_, 1, head.keys);
+    }
+    visible_ = 0;
+    for (int64_t key = 0; key < head.keys; ++key) {
+      if (key_bias_[0][key] == -INFINITY) continue;
+      read_padded(head.key_row(problem_.k, key), width_, k_[visible_]);
+      read_padded(head.key_row(problem_.v, key), width_, v_[visible_]);
+      if (mask_has_rows() && !is_finite(visible_) && !is_seen(key)) {
+        fill(k_.from(visible_), 1, width_);
+        fill(v_.from(visible_), 1, width_);
+      }
+      key_bias_[0][visible_] = key_bias_[0][key];
+      dropout_keys_[visible_] = dropout_.column_key<uint32_t>(key);
+      positions_[visible_++] = key;
+    }
+    k_words_ = Format::pair_columns(k_, visible_, width_, k_word_storage_);
+  }
+
+  // For each tile that the queries in `q_` can see, leaves scaled and masked scores in `scores_` and calls
+  // `body(first_key, keys)`.
+  template <class Body>
+  void for_each_tile(int64_t first_query, int64_t queries, Body&& body) {
+    for (int64_t first_key = 0; first_key < visible_; first_key += kKeyTile) {
+      int64_t keys = std::min(kKeyTile, visible_ - first_key);
+      while (problem_.causal && keys > 0 && positions_[first_key + keys - 1] >= first_query + queries) --keys;
+      if (keys == 0) return;
+      if (mask_has_rows() && !gather_mask(first_query, queries, first_key, keys)) continue;
+      multiply<Format>(k_words_.from(first_key), q_.transposed, scores_, keys, queries, width_,
+                       Into::overwrite);
+      scale_and_mask(first_query, queries, first_key, keys);
+      body(first_key, keys);
+    }
+  }
+
+  // A query's index among all rows of all heads: its place in `stats`, and its dropout counter.
+  int64_t flat_row(int64_t query) const {
+    return (head_.batch * problem_.q.size[1] + head_.index) * problem_.q.size[2] + head_.first_query + query;
+  }
+  float* stats(int64_t query) const { return problem_.stats.as<float>() + 2 * flat_row(query); }
+  Words dropout_rows(int64_t query) const {
+    return dropout_.row_key((Words)lane_indices() + static_cast<uint32_t>(flat_row(query)));
+  }
+
+  const Attention& problem_;
+  const int64_t width_;
+  const DropoutMask dropout_;
+  Head head_{};
+  int64_t visible_ = 0;
+  QueryBlock<Format> q_;
+  Scratch k_, v_, scores_;
+  std::vector<int32_t> positions_;
+  std::vector<uint32_t> dropout_keys_;
+
+ private:
+  bool mask_has_rows() const {
+    return problem_.mask && problem_.mask.size[2] > 1 && problem_.mask.stride[2] != 0;
+  }
+
+  // A weight of zero hides any finite key, so only the others are worth a walk down the mask's column.
+  bool is_finite(int64_t slot) const {
+    Floats zeros{};
+    for (int64_t i = 0; i < width_; i += kLanes) zeros += load(k_[slot] + i) * 0 + load(v_[slot] + i) * 0;
+    return !lane_bits(zeros != 0);
+  }
+
+  bool is_seen(int64_t key) const {
+    float bias = -INFINITY;
+    for (int64_t query = 0; query < head_.queries && bias == -INFINITY; ++query) {
+      read(problem_.mask.row(head_.sequence, head_.index, query).from(key), 1, &bias);
+    }
+    return bias != -INFINITY;
+  }
+
+  // False if the mask hides the whole tile.
+  bool gather_mask(int64_t first_query, int64_t queries, int64_t first_key, int64_t keys) {
+    Ints any_visible{};
+    fill(mask_rows_, round_up(queries, kLanes), keys, -INFINITY);
+    for (int64_t i = 0; i < queries; ++i) {
+      read(problem_.mask.row(head_.sequence, head_.index, first_query + i).from(first_key), keys,
+           mask_rows_[i]);
+      for (int64_t key = 0; key < keys; key += kLanes) any_visible |= load(mask_rows_[i] + key) != -INFINITY;
+    }
+    if (!lane_bits(any_visible)) return false;
+    transpose(mask_rows_, queries, keys, mask_tile_);
+    return true;
+  }
+
+  void scale_and_mask(int64_t first_query, int64_t queries, int64_t first_key, int64_t keys) {
+    const Floats scale = splat(problem_.scale), hidden = splat(-INFINITY);
+    const bool has_rows = mask_has_rows(), causal = problem_.causal;
+    const Matrix scores = scores_, mask = mask_tile_;
+    const float* key_bias = key_bias_[0] + first_key;
+    const int32_t* positions = positions_.data() + first_key;
+    for (int64_t lane = 0; lane < queries; lane += kLanes) {
+      const Ints query = lane_indices() + static_cast<int32_t>(first_query + lane);
+      for (int64_t key = 0; key < keys; ++key) {
+        const Floats bias = has_rows ? load(mask[key] + lane) : splat(key_bias[key]);
+        Floats score = fma(load(scores[key] + lane), scale, bias);
+        if (has_rows) score = bias == hidden ? hidden : score;
+        if (causal) score = query < positions[key] ? hidden : score;
+        store(scores[key] + lane, score);
+      }
+    }
+  }
+
+  Scratch key_bias_, k_word_storage_, mask_rows_, mask_tile_;
+  Matrix k_words_{};
+};
+
+}  // namespace vitfast::VITFAST_ISA

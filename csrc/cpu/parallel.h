@@ -1,0 +1,36 @@
+// Threading on torch's own OpenMP pool.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <exception>
+
+namespace vitfast {
+
+// Runs tasks 0..count-1. Each thread calls `make_worker()` once, so the worker it returns can own scratch
+// memory, and then takes tasks as they come. An exception is rethrown on the calling thread.
+template <class MakeWorker>
+void parallel_workers(int threads, int64_t count, MakeWorker&& make_worker) {
+  std::atomic<int64_t> next = 0;
+  std::exception_ptr failure;
+  // The team keeps torch's size even for few tasks: libgomp ends the threads that a smaller team leaves out.
+#pragma omp parallel num_threads(threads) if (count > 1)
+  try {
+    if (int64_t task = next++; task < count) {
+      auto worker = make_worker();
+      for (; task < count; task = next++) worker(task);
+    }
+  } catch (...) {
+#pragma omp critical
+    failure = std::current_exception();
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+template <class Body>
+void parallel_for(int threads, int64_t count, Body&& body) {
+  parallel_workers(threads, count, [&] { return [&](int64_t task) { body(task); }; });
+}
+
+}  // namespace vitfast

@@ -1,0 +1,178 @@
+// The vector types that all CPU kernels are written over. They are the compiler's vector extensions, so
+// operators, comparisons and ?: work lane by lane; only what those cannot say is an intrinsic.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "isa.h"
+
+#define VITFAST_INLINE inline __attribute__((always_inline))
+
+// The checked build has 16 lanes and no AVX-512: it takes the portable branch of every #if on these two.
+#if VITFAST_LANES == 16 && defined(__AVX512F__)
+#define VITFAST_AVX512
+#elif VITFAST_LANES == 8
+#define VITFAST_AVX2
+#endif
+
+namespace vitfast::VITFAST_ISA {
+
+constexpr Isa kIsa = Isa::VITFAST_ISA;
+constexpr int kLanes = VITFAST_LANES;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+template <class Vector = Floats>
+VITFAST_INLINE Vector load(const void* from) {
+  Vector value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class Vector>
+VITFAST_INLINE void store(void* to, Vector value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// Goes through integers, so that a word which holds two bf16 values keeps its bits.
+VITFAST_INLINE Floats splat(float value) { return (Floats)(Words{} + __builtin_bit_cast(uint32_t, value)); }
+
+VITFAST_INLINE Ints lane_indices() {
+  return []<int... lane>(std::integer_sequence<int, lane...>) {
+    return Ints{lane...};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+VITFAST_INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if defined(VITFAST_AVX512)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(VITFAST_AVX2)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// Both give `b` where either is NaN.
+VITFAST_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+VITFAST_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+
+// Bit i is set where lane i of a comparison's result is true.
+VITFAST_INLINE uint32_t lane_bits(Ints condition) {
+#if defined(VITFAST_AVX512)
+  return _mm512_movepi32_mask((__m512i)condition);
+#elif defined(VITFAST_AVX2)
+  return _mm256_movemask_ps((__m256)condition);
+#else
+  uint32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= uint32_t{condition[lane] < 0} << lane;
+  return bits;
+#endif
+}
+
+VITFAST_INLINE float sum_lanes(Floats value) {
+  float lanes[kLanes];
+  store(lanes, value);
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  }
+  return lanes[0];
+}
+
+// e^x for x <= 0, to about 2e-7. Results under 2^-100 become zero, which keeps denormals out of later
+// products.
+VITFAST_INLINE Floats exp_nonpositive(Floats x) {
+  constexpr float kLog2E = 1.44269504f, kRounder = 0x1.8p23f + 127;
+  const Floats shifted =
+      fma(x, splat(kLog2E), splat(kRounder));  // low bits: the biased exponent of the result
+  const Floats fraction = fma(x, splat(kLog2E), kRounder - shifted);
+  Floats power = splat(1.32647275e-3f);  // minimax fit of 2^f on [-1/2, 1/2]
+  for (float term : {9.67151299e-3f, 5.55073358e-2f, 2.40222424e-1f, 6.93147004e-1f, 1.0f}) {
+    power = fma(power, fraction, splat(term));
+  }
+  return x < -69.0f ? Floats{} : power * (Floats)((Words)shifted << 23);
+}
+
+VITFAST_INLINE Floats from_bf16(Halves value) {
+#if defined(VITFAST_AVX512)
+  return (Floats)((Words)_mm512_cvtepu16_epi32((__m256i)value) << 16);
+#elif defined(VITFAST_AVX2)
+  return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)value) << 16);
+#else
+  return (Floats)(__builtin_convertvector(value, Words) << 16);
+#endif
+}
+
+// Rounds to nearest even, and leaves the result as float32.
+VITFAST_INLINE Floats round_to_bf16(Floats value) {
+  const Words bits = (Words)value;
+  const Words rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000;
+  return (Floats)(value == value ? rounded : Words{} + 0x7FC00000);
+}
+
+VITFAST_INLINE Halves to_bf16(Floats value) {
+#ifdef __AVX512BF16__
+  return (Halves)_mm512_cvtneps_pbh(value);
+#else
+  return __builtin_convertvector((Words)round_to_bf16(value) >> 16, Halves);
+#endif
+}
+
+VITFAST_INLINE Floats from_fp16(Halves value) {
+  const Ints bits = __builtin_convertvector(value, Ints), size = bits & 0x7FFF;
+  const Ints normal = (size << 13) + (size < 0x7C00 ? Ints{} + (112 << 23) : Ints{} + (224 << 23));
+  const Ints subnormal = (Ints)(__builtin_convertvector(size, Floats) * 0x1p-24f);
+  return (Floats)((Words)(size < 0x400 ? subnormal : normal) | (Words)(bits & 0x8000) << 16);
+}
+
+// Rounds to nearest even. Adding 1/2 makes the hardware do that for a subnormal result.
+VITFAST_INLINE Halves to_fp16(Floats value) {
+  const Words size = (Words)value & 0x7FFFFFFF;
+  const Words normal = (size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13;
+  const Words subnormal = (Words)((Floats)size + 0.5f) - 0x3F000000;
+  const Words rounded = size < (113 << 23) ? subnormal : normal < 0x7C00 ? normal : Words{} + 0x7C00;
+  return __builtin_convertvector((value == value ? rounded : Words{} + 0x7E00) | ((Words)value >> 31 << 15),
+                                 Halves);
+}
+
+// Each word of the result holds one bf16 from `low` and one from `high`.
+VITFAST_INLINE Floats interleave_bf16(Floats low, Floats high) {
+  return (Floats)(((Words)from_bf16(to_bf16(low)) >> 16) | (Words)from_bf16(to_bf16(high)));
+}
+
+// sum + the dot products of the bf16 pairs in each word of `a` and `b`.
+VITFAST_INLINE Floats dot_bf16(Floats a, Floats b, Floats sum) {
+#ifdef __AVX512BF16__
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+  sum = fma((Floats)((Words)a & 0xFFFF0000), (Floats)((Words)b & 0xFFFF0000), sum);
+  return fma((Floats)((Words)a << 16), (Floats)((Words)b << 16), sum);
+#endif
+}
+
+// Transposes kLanes x kLanes words: swaps the off-diagonal blocks of each size in turn.
+template <int kBlock = kLanes / 2>
+VITFAST_INLINE void transpose_lanes(Floats (&rows)[kLanes]) {
+  const Ints lane = lane_indices();
+  const Ints upper = (lane & kBlock) ? lane + (kLanes - kBlock) : lane;
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if (i & kBlock) continue;
+    const Floats a = rows[i], b = rows[i + kBlock];
+    rows[i] = __builtin_shuffle(a, b, upper);
+    rows[i + kBlock] = __builtin_shuffle(a, b, upper + kBlock);
+  }
+  if constexpr (kBlock > 1) transpose_lanes<kBlock / 2>(rows);
+}
+
+}  // namespace vitfast::VITFAST_ISA
