@@ -1,0 +1,46 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support.fences import Fences
+from tests.support.targets import ENCODER_TARGETS, MAIN_TARGETS
+from vitfast.ops import _backends, _library
+
+settings.register_profile(
+    "quick", max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(_backends, "_announced", set())
+
+
+@pytest.fixture
+def fences(monkeypatch):
+    """Every buffer that a kernel writes starts poisoned, between canaries that are checked at the end."""
+    fences = Fences()
+    monkeypatch.setattr(_library, "empty", fences.empty)
+    yield fences
+    fences.check()
+
+
+@pytest.fixture(params=ENCODER_TARGETS)
+def target(request, fences):
+    """Each back end, instruction set and device in turn, forced."""
+    with request.param.active():
+        yield request.param
+
+
+@pytest.fixture(params=MAIN_TARGETS)
+def main_target(request):
+    """As `target`, with the widest instruction set only and no fences, so that code can be traced."""
+    with request.param.active():
+        yield request.param

@@ -1,0 +1,101 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import layer_norm
+
+import vitfast
+from tests.support.targets import DTYPES, Target
+from vitfast import ops
+from vitfast.ops._accuracy import check_against_reference
+
+
+def norm_inputs(target, shape, dtype=torch.float32, without=()):
+    shapes = {"x": shape, "residual": shape} | dict.fromkeys(["weight", "bias", "x_bias"], shape[-1:])
+    return {name: None if name in without else target.randn(*s, dtype=dtype) for name, s in shapes.items()}
+
+
+def test_reference_is_torch():
+    inputs = norm_inputs(Target("reference", "cpu"), (2, 5, 12))
+    x, residual, weight, bias, x_bias = inputs.values()
+    with vitfast.backend("reference"):
+        out, total = ops.add_layer_norm(**inputs, eps=0.1, prenorm=True)
+    torch.testing.assert_close(total, x + x_bias + residual)
+    torch.testing.assert_close(out, layer_norm(total, (12,), weight, bias, 0.1))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("prenorm", [False, True])
+@pytest.mark.parametrize("shape", [(3, 23, 768), (1, 1), (130, 33), (2, 2050), (17,), (0, 8)], ids=str)
+def test_shapes(target, dtype, prenorm, shape):
+    inputs = norm_inputs(target, shape, dtype)
+    check_against_reference(ops.add_layer_norm, **inputs, dropout_p=0.1, prenorm=prenorm)
+
+
+@given(
+    shape=st.tuples(st.integers(1, 70), st.integers(8, 200)),
+    without=st.sets(st.sampled_from(["residual", "weight", "bias", "x_bias"])),
+    dropout_p=st.sampled_from([0.0, 0.3]),
+    prenorm=st.booleans(),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+)
+def test_random_problems(target, shape, without, dropout_p, prenorm, dtype):
+    inputs = norm_inputs(target, shape, dtype, without)
+    check_against_reference(ops.add_layer_norm, **inputs, dropout_p=dropout_p, prenorm=prenorm)
+
+
+@pytest.mark.parametrize("out_dtype", [None, torch.bfloat16])
+def test_narrow_x_joins_a_float32_stream(target, out_dtype):
+    inputs = norm_inputs(target, (9, 40)) | {"x": target.randn(9, 40, dtype=torch.bfloat16)}
+    check_against_reference(ops.add_layer_norm, **inputs, prenorm=True, out_dtype=out_dtype)
+    out, total = ops.add_layer_norm(**inputs, prenorm=True, out_dtype=out_dtype)
+    assert (out.dtype, total.dtype) == (out_dtype or torch.float32, torch.float32)
+
+
+def test_only_the_sum_is_used(target):
+    inputs = norm_inputs(target, (4, 24), without=("weight", "bias"))
+    check_against_reference(lambda **x: ops.add_layer_norm(**x, prenorm=True)[1], **inputs)
+
+
+def test_large_mean_does_not_cancel_the_variance(target):
+    x = (target.randn(4, 768) + 1000).detach().requires_grad_()
+    check_against_reference(ops.add_layer_norm, x=x, residual=None, weight=None)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.t().contiguous().t(),
+        lambda x: torch.stack([x, x], dim=-1)[..., 1],
+        lambda x: x[:1].expand_as(x),
+    ],
+    ids=["transposed", "stepped", "expanded"],
+)
+def test_any_strides(target, view):
+    def strided(**inputs):
+        out, total = ops.add_layer_norm(**{name: view(x) for name, x in inputs.items()}, prenorm=True)
+        return out.sum(0), total.t()  # the gradients arrive expanded and transposed
+
+    check_against_reference(strided, **norm_inputs(target, (5, 24)))
+
+
+def test_offsets_past_32_bits(main_target):
+    buffer = torch.empty(2**31 + 4096, dtype=torch.float16, device=main_target.device)  # barely touched
+    far = buffer.as_strided((3, 64), (2**30 + 16, 1)).copy_(torch.randn(3, 64))
+    assert torch.equal(*(ops.add_layer_norm(x, x, None) for x in (far, far.contiguous())))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_same_values_with_and_without_autograd(target, dtype):
+    inputs = norm_inputs(target, (6, 40), dtype)
+    with torch.no_grad():
+        inference = ops.add_layer_norm(**inputs)
+    assert torch.equal(inference, ops.add_layer_norm(**inputs))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_narrow_value_converts_as_torch_does(target, dtype):
+    every = torch.arange(-(2**15), 2**15).short().view(dtype).view(64, -1).to(target.device)
+    for residual in (torch.zeros_like(every), every.roll(1, 1), every.roll(1, 0) / 4096):
+        _, total = ops.add_layer_norm(every, residual, None, prenorm=True)
+        torch.testing.assert_close(total, every + residual, atol=0, rtol=0, equal_nan=True)

@@ -1,0 +1,7 @@
+"""The fused ops. Each checks its arguments, picks a back end, and is defined by a plain-PyTorch reference."""
+
+from vitfast.ops._add_layer_norm.api import add_layer_norm
+from vitfast.ops._attention.api import attention, attention_packed
+from vitfast.ops._patch_embed.api import patch_embed
+
+__all__ = ["add_layer_norm", "attention", "attention_packed", "patch_embed"]

@@ -1,0 +1,55 @@
+"""What it means for a kernel to be right. The test suite and `vitfast selftest` both judge by this."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitfast.ops._backends import backend
+
+# Eager's own error can be zero. This much is always allowed, relative to the largest exact value or to 1.
+ROUNDING_FLOOR = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+def check_against_reference(op: Callable[..., Any], **arguments: Any) -> None:
+    """Raise AssertionError unless the outputs and gradients of `op(**arguments)` are close to float64's.
+
+    Close is at most twice the error of the reference in the same dtype, plus the rounding floor.
+    """
+    ours = _outputs_and_gradients(op, arguments)
+    with backend("reference"):
+        eager = _outputs_and_gradients(op, arguments)
+        exact = _outputs_and_gradients(op, {name: _widened(value) for name, value in arguments.items()})
+
+    dtypes = [value.dtype for value in arguments.values() if isinstance(value, Tensor)]
+    floor = max(ROUNDING_FLOOR.get(dtype, 0) for dtype in dtypes + [value.dtype for value in eager.values()])
+    for name, result in ours.items():
+        found, expected = (result.dtype, result.shape), (eager[name].dtype, eager[name].shape)
+        if found != expected:
+            raise AssertionError(f"{name} is {found}, not {expected}")
+        if result.numel():
+            error, eager_error = ((value - exact[name]).abs().max() for value in (result, eager[name]))
+            allowed = 2 * eager_error + floor * exact[name].abs().max().clamp(min=1)
+            if not error <= allowed:
+                raise AssertionError(f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed")
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.detach().double().requires_grad_(value.requires_grad)
+    return torch.float64 if isinstance(value, torch.dtype) else value
+
+
+def _outputs_and_gradients(op: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Tensor]:
+    torch.manual_seed(0)  # one dropout mask for every run
+    outputs = op(**arguments)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    results = {f"output {i}": output.detach() for i, output in enumerate(outputs)}
+    inputs = {name: value for name, value in arguments.items() if getattr(value, "requires_grad", False)}
+    if inputs:
+        # Drawn in bf16, so that every dtype holds the same values.
+        upstream = [torch.randn(output.shape, dtype=torch.bfloat16).to(output) for output in outputs]
+        grads = torch.autograd.grad(outputs, list(inputs.values()), upstream)
+        results |= {f"the gradient of {name}": grad for name, grad in zip(inputs, grads, strict=True)}
+    return results

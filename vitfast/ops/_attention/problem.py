@@ -1,0 +1,54 @@
+"""One attention call, as every back end receives it."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Attention(NamedTuple):
+    q: Tensor  # (B,H,N,D), any strides; packed tokens are one batch entry
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None  # 4-D, broadcasts to (sequences,H,queries,keys)
+    q_offsets: Tensor | None  # contiguous int32 (sequences + 1), for packed tokens
+    k_offsets: Tensor | None
+    seed: Tensor | None
+    dropout_p: float
+    causal: bool
+    scale: float
+
+    @property
+    def sequences(self) -> int:
+        return self.q.shape[0] if self.q_offsets is None else self.q_offsets.shape[0] - 1
+
+    def broadcast_mask(self) -> Tensor | None:
+        """The mask, with a stride of zero wherever it broadcasts."""
+        if self.mask is None:
+            return None
+        _, heads, queries, _ = self.q.shape
+        rows, columns = self.mask.shape[2:]
+        keys = self.k.shape[2]
+        return self.mask.expand(
+            self.sequences, heads, queries if rows == 1 else rows, keys if columns == 1 else columns
+        )
+
+    def spans(self) -> tuple[list[range], list[range]]:
+        """Each packed sequence's queries and keys, checked. It reads the offsets, so a GPU kernel cannot."""
+        assert self.q_offsets is not None
+        assert self.k_offsets is not None
+        rows, columns = (1, 1) if self.mask is None else self.mask.shape[2:]
+        return (
+            _spans("q_offsets", self.q_offsets, self.q.shape[2], rows),
+            _spans("k_offsets", self.k_offsets, self.k.shape[2], columns),
+        )
+
+
+def _spans(name: str, offsets: Tensor, tokens: int, mask_size: int) -> list[range]:
+    bounds = offsets.tolist()
+    if bounds[0] != 0 or bounds[-1] != tokens or bounds != sorted(bounds):
+        raise ValueError(f"{name} must rise from 0 to the number of tokens, {tokens}, and never fall")
+    spans = [range(start, end) for start, end in pairwise(bounds)]
+    if mask_size != 1 and (longest := max(map(len, spans), default=0)) > mask_size:
+        raise ValueError(f"attn_mask covers {mask_size} positions, but {name} has a sequence of {longest}")
+    return spans

@@ -1,0 +1,127 @@
+"""Which implementation of an op runs, and why."""
+
+import functools
+import importlib.util
+import os
+import shutil
+import sysconfig
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+BACKENDS = ("reference", "native", "triton")
+
+# The back end that has each op's kernel, by device type.
+KERNELS = {
+    "patch_embed": {"cpu": "native", "cuda": "triton"},
+    "attention": {"cpu": "native", "cuda": "triton"},
+    "add_layer_norm": {"cpu": "native", "cuda": "triton"},
+}
+
+_forced: str | None = None
+_announced: set[str] = set()
+
+
+class FallbackWarning(UserWarning):
+    """No kernel covers a call, so the slower plain-PyTorch reference serves it."""
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Force every op onto "reference", "native" or "triton". An op that cannot run there raises.
+
+    The choice holds for the whole process, because autograd recomputes checkpoints on its own threads.
+    """
+    global _forced
+    if name not in BACKENDS:
+        raise ValueError(f"name must be one of {BACKENDS}, not {name!r}")
+    previous, _forced = _forced, name
+    try:
+        yield
+    finally:
+        _forced = previous
+
+
+def choose(op: str, tensor: Tensor, obstacle: str | None = None) -> str:
+    """The back end for a call on `tensor`. `obstacle` says why no kernel covers the other arguments."""
+    if tensor.dtype == torch.float64:
+        obstacle = "no kernel takes float64"
+    return _choose(op, tensor.device.type, obstacle, _forced)
+
+
+def explain(op: str, device: str) -> tuple[str, str]:
+    """The back end that an ordinary call on a type of device will use, and the reason."""
+    return _decide(op, device, None, _forced)
+
+
+@torch.compiler.assume_constant_result
+def _choose(op: str, device: str, obstacle: str | None, forced: str | None) -> str:
+    name, reason = _decide(op, device, obstacle, forced)
+    if name == "reference" and not _requested(forced):
+        announce_fallback(f"{op} runs on its slower reference: {reason}")
+    return name
+
+
+@torch.compiler.assume_constant_result
+def announce_fallback(message: str) -> None:
+    """Warn, once for each message."""
+    if message not in _announced:
+        warnings.warn(f"vitfast: {message}", FallbackWarning, stacklevel=2)
+        _announced.add(message)
+
+
+def _requested(forced: str | None) -> str | None:
+    name = forced or os.environ.get("VITFAST_BACKEND")
+    if name and name not in BACKENDS:
+        raise ValueError(f"VITFAST_BACKEND must be one of {BACKENDS}, not {name!r}")
+    return name
+
+
+def _decide(op: str, device: str, obstacle: str | None, forced: str | None) -> tuple[str, str]:
+    if requested := _requested(forced):
+        if requested != "reference" and (problem := obstacle or _unavailable(op, requested, device)):
+            raise RuntimeError(f"{op} cannot run on the forced {requested} back end: {problem}")
+        return requested, "forced"
+    if device == "meta":
+        return "native", "only shapes are computed"
+    if (name := KERNELS[op].get(device)) is None:
+        return "reference", f"it has no kernel for {device} tensors"
+    if problem := obstacle or _unavailable(op, name, device):
+        return "reference", problem
+    return name, f"its kernel for {device} tensors"
+
+
+def _unavailable(op: str, name: str, device: str) -> str | None:
+    if name == "triton" and name in KERNELS[op].values() and os.environ.get("TRITON_INTERPRET") == "1":
+        return None
+    if KERNELS[op].get(device) != name:
+        return f"it has no {name} kernel for {device} tensors"
+    return _triton_problem() if name == "triton" else _native_problem()
+
+
+@functools.cache
+def _native_problem() -> str | None:
+    try:
+        from vitfast import _C
+    except ImportError as error:
+        return f"the extension is not built, or does not load ({error}); reinstall vitfast"
+    if name := os.environ.get("VITFAST_CPU_ISA"):
+        if name not in _C.instruction_sets():
+            raise ValueError(f"VITFAST_CPU_ISA must be one of {_C.instruction_sets()} here, not {name!r}")
+        _C.use_instruction_set(name)
+    return None
+
+
+@functools.cache
+def _triton_problem() -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler at run time: install gcc, or set CC"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python's headers at run time: install them (python3-dev on Debian)"
+    return None

@@ -1,0 +1,77 @@
+"""Argument checks. Kernels trust their pointers, so all is checked here. Errors name the argument."""
+
+import math
+import numbers
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def check_tensor(
+    name: str,
+    value: object,
+    shape: Sequence[int | str] | None = None,
+    dtypes: Collection[torch.dtype] = FLOATS,
+    device: torch.device | None = None,
+) -> None:
+    """In `shape`, a string names a dimension that may have any size."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be an ordinary dense tensor, not a sparse or nested one")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, not {value.dtype}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on device {value.device}, but the other tensors are on {device}")
+    if shape is not None and not _has_shape(value, shape):
+        raise ValueError(f"{name} must have shape ({', '.join(map(str, shape))}), not {tuple(value.shape)}")
+
+
+def _has_shape(tensor: Tensor, shape: Sequence[int | str]) -> bool:
+    if tensor.dim() != len(shape):
+        return False
+    for size, wanted in zip(tensor.shape, shape, strict=True):
+        if not isinstance(wanted, str) and size != wanted:
+            return False
+    return True
+
+
+def check_optional(name: str, value: object, shape: Sequence[int | str], like: Tensor) -> None:
+    """For a tensor that may be None, and that a kernel can read in any precision beside `like`."""
+    if value is not None:
+        check_tensor(name, value, shape, FLOATS if like.dtype == torch.float64 else FLOATS[:3], like.device)
+
+
+def check_number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
+    if not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not low <= value <= high:  # type: ignore[operator]
+        raise ValueError(f"{name} must be between {low} and {high}, not {value}")
+    return float(value)
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would read `tensor`."""
+    device = tensor.device.type
+    if tensor.dtype in FLOATS[:3] and device != "meta" and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype
+
+
+def product_operand(
+    name: str, value: Tensor, shape: Sequence[int | str], like: Tensor | None = None
+) -> Tensor:
+    """Check an operand of a matrix product, cast it as autocast would, and hold it to the dtype of `like`."""
+    check_tensor(name, value, shape, device=None if like is None else like.device)
+    dtype = autocast_dtype(value)
+    if like is not None and dtype != like.dtype:
+        raise TypeError(f"{name} has dtype {value.dtype}, but the other operands have {like.dtype}")
+    return value if dtype == value.dtype else value.to(dtype)
