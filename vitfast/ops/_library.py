@@ -49,7 +49,7 @@ def empty(
     """Every buffer that a kernel writes comes from here. `order` lists dimensions from the outermost."""
     if order is None:
         return like.new_empty(shape, dtype=dtype)
-    return torch.empty_permuted(shape, order, dtype=dtype or like.dtype, device=like.device)
+    return torch.empty_permuted(shape, list(order), dtype=dtype or like.dtype, device=like.device)
 
 
 @functools.cache
