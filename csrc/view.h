@@ -47,4 +47,13 @@ struct View {
   }
 };
 
+// A contiguous tensor of any shape. None converts to false here too.
+struct Flat {
+  char* data = nullptr;
+  Dtype dtype = Dtype::float32;
+  int64_t count = -1;
+
+  explicit operator bool() const { return count >= 0; }
+};
+
 }  // namespace vitfast

@@ -3,7 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support.fences import Fences
-from tests.support.targets import ENCODER_TARGETS, MAIN_TARGETS
+from tests.support.targets import ENCODER_TARGETS, EXACT_TARGETS, MAIN_TARGETS
 from vitfast.ops import _backends, _library
 
 settings.register_profile(
@@ -42,5 +42,12 @@ def target(request, fences):
 @pytest.fixture(params=MAIN_TARGETS)
 def main_target(request):
     """As `target`, with the widest instruction set only and no fences, so that code can be traced."""
+    with request.param.active():
+        yield request.param
+
+
+@pytest.fixture(params=EXACT_TARGETS)
+def exact_target(request, fences):
+    """As `target`, for the merge and NMS. They have one exact answer, so the reference is tested too."""
     with request.param.active():
         yield request.param

@@ -2,7 +2,8 @@
 
 from vitfast import ops
 from vitfast.ops._backends import FallbackWarning, backend
+from vitfast.ops._gradient_mask.mask import GradientMask
 
-__all__ = ["FallbackWarning", "__version__", "backend", "ops"]
+__all__ = ["FallbackWarning", "GradientMask", "__version__", "backend", "ops"]
 
 __version__ = "0.1.0"

@@ -1,4 +1,4 @@
-// Lets a bound function take a torch tensor, or None, as a View. It uses only the tensor's Python methods.
+// Lets a bound function take a torch tensor, or None, as a View or a Flat, using only its Python methods.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -8,6 +8,7 @@
 namespace vitfast {
 
 View view_of(pybind11::handle tensor);
+Flat flat_of(pybind11::handle tensor);
 
 using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
 
@@ -19,6 +20,16 @@ struct pybind11::detail::type_caster<vitfast::View> {
 
   bool load(handle tensor, bool) {
     value = tensor.is_none() ? vitfast::View{} : vitfast::view_of(tensor);
+    return true;
+  }
+};
+
+template <>
+struct pybind11::detail::type_caster<vitfast::Flat> {
+  PYBIND11_TYPE_CASTER(vitfast::Flat, const_name("Tensor | None"));
+
+  bool load(handle tensor, bool) {
+    value = tensor.is_none() ? vitfast::Flat{} : vitfast::flat_of(tensor);
     return true;
   }
 };

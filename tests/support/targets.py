@@ -44,3 +44,4 @@ CPU_TARGETS = [
 ]
 ENCODER_TARGETS = [*CPU_TARGETS]
 MAIN_TARGETS = [CPU_TARGETS[-1]]
+EXACT_TARGETS = [pytest.param(Target("reference", "cpu"), id="reference"), *CPU_TARGETS]

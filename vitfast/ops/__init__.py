@@ -2,6 +2,7 @@
 
 from vitfast.ops._add_layer_norm.api import add_layer_norm
 from vitfast.ops._attention.api import attention, attention_packed
+from vitfast.ops._gradient_mask.api import masked_grad_merge
 from vitfast.ops._patch_embed.api import patch_embed
 
-__all__ = ["add_layer_norm", "attention", "attention_packed", "patch_embed"]
+__all__ = ["add_layer_norm", "attention", "attention_packed", "masked_grad_merge", "patch_embed"]

@@ -20,6 +20,8 @@ KERNELS = {
     "patch_embed": {"cpu": "native", "cuda": "triton"},
     "attention": {"cpu": "native", "cuda": "triton"},
     "add_layer_norm": {"cpu": "native", "cuda": "triton"},
+    "masked_grad_merge": {"cpu": "native"},
+    "mask_prune": {"cpu": "native"},
 }
 
 _forced: str | None = None

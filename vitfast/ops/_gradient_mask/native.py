@@ -1,0 +1,29 @@
+"""Merging and pruning in the extension. Its kernels take contiguous tensors, so any other is copied."""
+
+import torch
+from torch import Tensor
+
+from vitfast import _C
+
+
+def merge(out: Tensor, text: Tensor | None, image: Tensor | None, mask: Tensor) -> None:
+    _C.merge_by_bools(*_contiguous([text, image, mask]), out, torch.get_num_threads())
+
+
+def merge_(texts: list[Tensor], images: list[Tensor | None], words: Tensor, offsets: list[int]) -> None:
+    merged = [text.contiguous() for text in texts]
+    _C.merge_by_words(merged, _contiguous(images), words, offsets, torch.get_num_threads())
+    for text, result in zip(texts, merged, strict=True):
+        if result is not text:
+            text.copy_(result)
+    torch.autograd.graph.increment_version(texts)
+
+
+def prune_(
+    cleared: Tensor, words: Tensor, grads: list[Tensor | None], counts: list[int], quotas: list[int]
+) -> None:
+    _C.prune_words(words, _contiguous(grads), counts, quotas, cleared, torch.get_num_threads())
+
+
+def _contiguous(tensors: list[Tensor | None]) -> list[Tensor | None]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
