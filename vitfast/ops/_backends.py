@@ -60,6 +60,13 @@ def explain(op: str, device: str) -> tuple[str, str]:
     return _decide(op, device, None, _forced)
 
 
+def may_read_values(tensor: Tensor) -> bool:
+    """False where shapes must not depend on values: while compiling, tracing or capturing a CUDA graph."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 @torch.compiler.assume_constant_result
 def _choose(op: str, device: str, obstacle: str | None, forced: str | None) -> str:
     name, reason = _decide(op, device, obstacle, forced)

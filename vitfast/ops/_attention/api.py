@@ -35,7 +35,7 @@ def attention(
     Returns:
         (B,H,queries,D).
     """
-    return _run(dense_problem(q, k, v, attn_mask, dropout_p, is_causal, scale))
+    return _run(_dense_problem(q, k, v, attn_mask, dropout_p, is_causal, scale))
 
 
 def attention_packed(
@@ -79,7 +79,22 @@ def attention_packed(
     return _run(problem).squeeze(0).transpose(0, 1)
 
 
-def dense_problem(
+def attention_with_weights(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    scale: float,
+    head_mask: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """For the options of a model that need the whole matrix of weights, which only the reference builds."""
+    return reference.attention_with_weights(
+        _dense_problem(q, k, v, attn_mask, dropout_p, False, scale), head_mask
+    )
+
+
+def _dense_problem(
     q: Tensor,
     k: Tensor,
     v: Tensor,

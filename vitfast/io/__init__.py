@@ -1,0 +1,3 @@
+"""Reading users' files and writing ours. Private."""
+
+__all__: list[str] = []

@@ -1,0 +1,36 @@
+"""Checkpoints: written whole or not at all, and refused for inference if they leave weights random."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+@contextmanager
+def staged_folder(folder: str | os.PathLike[str]) -> Iterator[Path]:
+    """A place to write files, which move into `folder` only once all of them are written."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as stage:
+        yield Path(stage)
+        written = {path.name for path in Path(stage).iterdir()}
+        for name in written:
+            os.replace(Path(stage, name), folder / name)
+    if any(map(_WEIGHT_FILE.fullmatch, written)):  # weights that were sharded otherwise would shadow these
+        for path in folder.iterdir():
+            if _WEIGHT_FILE.fullmatch(path.name) and path.name not in written:
+                path.unlink()
+
+
+def load_complete(model_class: Any, name: str | os.PathLike[str], **options: Any) -> Any:
+    """`model_class.from_pretrained`, refusing a checkpoint that lacks any of the model's weights."""
+    model, report = model_class.from_pretrained(name, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):
+        listed = ", ".join(missing[:4]) + (f" and {len(missing) - 4} more" if len(missing) > 4 else "")
+        raise ValueError(f"{name} is no complete {model_class.__name__}: it would leave {listed} random")
+    return model

@@ -1,0 +1,58 @@
+"""Finding and opening users' pictures."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+IMAGE_SUFFIXES = frozenset(
+    {
+        ".avif",
+        ".bmp",
+        ".gif",
+        ".jfif",
+        ".jpe",
+        ".jpeg",
+        ".jpg",
+        ".pgm",
+        ".png",
+        ".ppm",
+        ".tif",
+        ".tiff",
+        ".webp",
+    }
+)
+
+
+def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """Files as given, and the pictures at any depth of each folder, in order of name."""
+    found: list[Path] = []
+    for path in map(Path, paths):
+        if not path.exists():
+            raise FileNotFoundError(f"{path}: no such file or folder")
+        if not path.is_dir():
+            found.append(path)
+        elif pictures := sorted(file for file in path.rglob("*") if _is_picture(file, path)):
+            found += pictures
+        else:
+            raise ValueError(f"{path}: this folder holds no pictures")
+    return found
+
+
+def _is_picture(file: Path, root: Path) -> bool:
+    hidden = any(part.startswith(".") for part in file.relative_to(root).parts)
+    return file.suffix.lower() in IMAGE_SUFFIXES and not hidden and file.is_file()
+
+
+def open_image(path: str | os.PathLike[str]) -> Image.Image:
+    """A picture as upright 8-bit RGB. Pillow refuses one past its pixel limit before decoding it."""
+    try:
+        with Image.open(path) as stored:
+            image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I"):  # 16 bits, which Pillow would clip rather than scale
+            image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+        return image.convert("RGB")
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise ValueError(f"{path}: not a readable picture ({error})") from error

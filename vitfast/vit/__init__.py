@@ -1,0 +1,8 @@
+"""Vision transformers: drop-ins for transformers' classes, and vit-pytorch's keyword model."""
+
+from transformers import ViTConfig
+
+from vitfast.vit._keyword import ViT
+from vitfast.vit._models import ViTForImageClassification, ViTModel
+
+__all__ = ["ViT", "ViTConfig", "ViTForImageClassification", "ViTModel"]
