@@ -1,0 +1,100 @@
+"""Attention."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from benchmarks.peers import sdpa_forms, with_gradients
+from benchmarks.race import assert_agree
+from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu
+from vitfast import ops
+
+
+def projections(batch, heads, length, dtype, device):
+    """Q, K, V and an output gradient, laid out as a model's linear layers leave them."""
+    return [
+        torch.randn(batch, length, heads, 64, dtype=dtype, device=device).transpose(1, 2) for _ in range(4)
+    ]
+
+
+def half_hidden_in_runs(batch, length, device):
+    """Padding after the text and after the regions, as in a vision-language batch."""
+    text, position = length * 128 // 178, torch.arange(length)
+    share = (0.3 + 0.4 * (torch.arange(batch) + 0.5) / batch)[:, None]  # 30% to 70%, and a half on average
+    visible = torch.where(
+        position < text, position < share * text, position - text < (1 - share) * (length - text)
+    )
+    return visible[:, None, None].to(device)
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "dtype", "reach"),
+    [
+        cpu(8, 197, BF16, 2),
+        cpu(8, 197, F32, 1.4),
+        *(cpu(batch, length, F32, None) for batch, length in [(1, 197), (32, 50), (2, 577)]),
+        *(gpu(256, length, BF16, 1) for length in (50, 197, 577)),
+    ],
+)
+def test_forward(race, device, tiny, batch, length, dtype, reach):
+    q, k, v, _ = projections(*((1, 2, 9) if tiny else (batch, 12, length)), dtype, device)
+    race(
+        f"Forward, {batch} x 12 x {length} x 64, {SHORT_NAMES[dtype]}",
+        partial(ops.attention, q, k, v),
+        sdpa_forms(partial(sdpa, q, k, v), device),
+        reach=reach,
+        flops=(4 * q.numel() * length, dtype),
+        traffic=4 * q.nbytes,
+    )
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "dtype", "reach"),
+    [cpu(8, 197, F32, None), *(gpu(256, length, BF16, 1) for length in (50, 197, 577))],
+)
+def test_forward_and_backward(race, device, tiny, batch, length, dtype, reach):
+    *inputs, upstream = projections(*((1, 2, 9) if tiny else (batch, 12, length)), dtype, device)
+    inputs = [x.requires_grad_() for x in inputs]
+    race(
+        f"Forward + backward, {batch} x 12 x {length} x 64, {SHORT_NAMES[dtype]}",
+        partial(with_gradients, ops.attention, inputs, upstream),
+        sdpa_forms(partial(with_gradients, sdpa, inputs, upstream), device),
+        reach=reach,
+        flops=(14 * upstream.numel() * length, dtype),
+        traffic=12 * upstream.nbytes,
+    )
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "length", "dtype", "reach"),
+    [
+        cpu(8, 12, 178, BF16, 3),
+        cpu(8, 12, 178, F32, 2.5),
+        *(cpu(1, 2, length, F32, None) for length in (1024, 2048, 4096)),  # for how memory grows
+        gpu(256, 12, 178, BF16, 2),
+    ],
+)
+def test_masked_with_dropout(race, device, tiny, batch, heads, length, dtype, reach):
+    *inputs, upstream = projections(*((1, 2, 9) if tiny else (batch, heads, length)), dtype, device)
+    inputs, mask = [x.requires_grad_() for x in inputs], half_hidden_in_runs(*upstream.shape[::2], device)
+
+    def step(attention, dropout_p=0.1):
+        return with_gradients(partial(attention, attn_mask=mask, dropout_p=dropout_p), inputs, upstream)
+
+    race(
+        f"Forward + backward, {batch} x {heads} x {length} x 64, half the keys masked, dropout 0.1, "
+        + SHORT_NAMES[dtype],
+        partial(step, ops.attention),
+        sdpa_forms(partial(step, sdpa), device),
+        reach=reach,
+        flops=(14 * upstream.numel() * mask.sum().item() / len(mask), dtype),
+        check=lambda: assert_agree(step(ops.attention, 0.0), step(sdpa, 0.0)),
+    )
+
+
+@pytest.mark.gpu_row
+def test_host_time(race, device):
+    q, k, v, _ = projections(1, 1, 16, BF16, device)
+    race("Host time of one tiny call", partial(ops.attention, q, k, v), {"SDPA": partial(sdpa, q, k, v)})
