@@ -1,12 +1,15 @@
 """What it means for a kernel to be right. The test suite and `vitfast selftest` both judge by this."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vitfast.ops._backends import backend
+
+Case = tuple[str, Callable[[], None]]  # a name, and a check that raises if it fails
 
 # Eager's own error can be zero. This much is always allowed, relative to the largest exact value or to 1.
 ROUNDING_FLOOR = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -53,3 +56,18 @@ def _outputs_and_gradients(op: Callable[..., Any], arguments: dict[str, Any]) ->
         grads = torch.autograd.grad(outputs, list(inputs.values()), upstream)
         results |= {f"the gradient of {name}": grad for name, grad in zip(inputs, grads, strict=True)}
     return results
+
+
+def case(
+    name: str,
+    op: Callable[..., Any],
+    device: torch.device,
+    shapes: Mapping[str, tuple[int, ...]],
+    **options: Any,
+) -> Iterator[Case]:
+    """`op` on random tensors of these shapes, in each dtype."""
+    for dtype in ROUNDING_FLOOR:
+        tensors = {
+            key: torch.randn(shape).to(device, dtype).requires_grad_() for key, shape in shapes.items()
+        }
+        yield f"{name}, {dtype}", functools.partial(check_against_reference, op, **tensors, **options)

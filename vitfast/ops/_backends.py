@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -58,6 +59,11 @@ def choose(op: str, tensor: Tensor, obstacle: str | None = None) -> str:
 def explain(op: str, device: str) -> tuple[str, str]:
     """The back end that an ordinary call on a type of device will use, and the reason."""
     return _decide(op, device, None, _forced)
+
+
+def extension() -> ModuleType | None:
+    """The compiled extension, on the instruction set that was asked for, or None if it does not load."""
+    return None if _native_problem() else importlib.import_module("vitfast._C")
 
 
 def may_read_values(tensor: Tensor) -> bool:

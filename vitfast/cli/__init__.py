@@ -1,0 +1,28 @@
+"""The `vitfast` command. Each module has `add_command`, and imports its models only when it runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from vitfast import __version__
+from vitfast.cli import _classify, _info, _selftest
+
+__all__ = ["main"]
+
+_COMMANDS = (_classify, _info, _selftest)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="vitfast", description="Fast vision and vision-language encoders.")
+    parser.add_argument("--version", action="version", version=f"vitfast {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        command.add_command(commands)
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args) or 0
+    except (OSError, ValueError) as error:  # how the library reports a user's mistake
+        print("vitfast:", *str(error).split(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,66 @@
+"""`vitfast classify`: the top labels of pictures."""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+from vitfast.cli._options import add_device_options, positive, printable
+from vitfast.io._images import find_images, open_image
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("classify", help="label pictures with a published ViT")
+    parser.add_argument("images", nargs="+", metavar="IMAGE", help="a picture, or a folder of them")
+    parser.add_argument(
+        "--model",
+        default="google/vit-base-patch16-224",
+        help="a folder or Hugging Face name (default: %(default)s)",
+    )
+    parser.add_argument("--top", type=positive, default=5, help="labels per picture (default: %(default)s)")
+    parser.add_argument("--batch-size", type=positive, default=8, help="(default: %(default)s)")
+    parser.add_argument("--json", action="store_true", help="print one JSON list, with an object per picture")
+    add_device_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    paths = find_images(args.images)
+    from vitfast.vit._classifier import Classifier
+
+    classifier = Classifier(args.model, args.device, args.dtype)
+    results: list[dict[str, Any]] = []
+    with tqdm(
+        total=len(paths), unit="picture", disable=len(paths) <= args.batch_size, leave=False
+    ) as progress:
+        for start in range(0, len(paths), args.batch_size):
+            batch: list[dict[str, Any]] = [
+                {"image": str(path)} for path in paths[start : start + args.batch_size]
+            ]
+            readable = []
+            for result in batch:
+                try:
+                    readable.append((result, classifier.prepare(open_image(result["image"]))))
+                except ValueError as error:
+                    result["error"] = str(error)
+            for (result, _), labels in zip(
+                readable, classifier.top([x for _, x in readable], args.top), strict=True
+            ):
+                result["labels"] = labels
+            for result in batch:
+                _show(result, args.json)
+            results += batch
+            progress.update(len(batch))
+    if args.json:
+        print(json.dumps(results, indent=2))
+    return int(any("error" in result for result in results))
+
+
+def _show(result: dict[str, Any], as_json: bool) -> None:
+    if "error" in result:
+        tqdm.write(f"vitfast: {printable(result['error'])}", file=sys.stderr)
+    elif not as_json:
+        lines = [f"  {entry['score']:6.1%}  {printable(entry['label'])}" for entry in result["labels"]]
+        tqdm.write("\n".join([printable(result["image"]), *lines]))
