@@ -10,6 +10,7 @@ settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+torch.backends.cudnn.allow_tf32 = False  # on by default, which would make eager a loose oracle on a GPU
 
 
 def pytest_runtest_setup(item):

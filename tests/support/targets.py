@@ -1,12 +1,13 @@
 """The places where a kernel can run. One suite is parametrised over them."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import pytest
 import torch
 
 import vitfast
+from tests.support.interpreter import interpreting
 from vitfast import _C
 
 DTYPES = [pytest.param(getattr(torch, name), id=name) for name in ("float32", "bfloat16", "float16")]
@@ -27,7 +28,7 @@ class Target:
         previous = _C.instruction_set()
         _C.use_instruction_set(self.instruction_set or previous)
         try:
-            with vitfast.backend(self.backend):
+            with interpreting() if self.interpreted else nullcontext(), vitfast.backend(self.backend):
                 yield
         finally:
             _C.use_instruction_set(previous)
@@ -42,6 +43,8 @@ class Target:
 CPU_TARGETS = [
     pytest.param(Target("native", "cpu", name), id=f"native-{name}") for name in _C.instruction_sets()
 ]
-ENCODER_TARGETS = [*CPU_TARGETS]
-MAIN_TARGETS = [CPU_TARGETS[-1]]
 EXACT_TARGETS = [pytest.param(Target("reference", "cpu"), id="reference"), *CPU_TARGETS]
+TRITON = Target("triton", "cuda" if torch.cuda.is_available() else "cpu")
+TRITON_TARGET = pytest.param(TRITON, id="triton-interpreter" if TRITON.interpreted else "triton-cuda")
+ENCODER_TARGETS = [*CPU_TARGETS, TRITON_TARGET]
+MAIN_TARGETS = [CPU_TARGETS[-1], TRITON_TARGET]
