@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vitfast
-from tests.support.targets import DTYPES
+from tests.support.targets import DTYPES, Target
 from vitfast import GradientMask, ops
 
 SHAPES = [(5,), (), (0, 3), (32,), (33, 7), (2, 3, 4, 5, 2), (70_001,)]
@@ -197,8 +197,8 @@ def test_prune_refuses_a_non_finite_value_only_where_it_would_rank(exact_target,
     assert mask.sparsity == 0.4
 
 
-def test_state_survives_safetensors(main_target):
-    mask, loaded = half_pruned(main_target), GradientMask(gradients(main_target))
+def test_state_survives_safetensors(exact_target):
+    mask, loaded = half_pruned(exact_target), GradientMask(gradients(exact_target))
     loaded.load_state_dict(safetensors.torch.load(safetensors.torch.save(mask.state_dict())))
     assert torch.equal(flat(loaded.to_dense()), flat(mask.to_dense()))
     assert loaded.sparsity == mask.sparsity
@@ -244,9 +244,10 @@ def test_float64_falls_back_aloud():
     assert flat(mask.to_dense()).tolist() == [True, True, True, False]
 
 
-def test_compiles_into_one_graph(main_target):
-    mask = half_pruned(main_target, [(50,), (3, 4)])
-    texts, images = (gradients(main_target, [(50,), (3, 4)]) for _ in range(2))
+def test_compiles_into_one_graph():
+    target = Target("native", "cpu")
+    mask = half_pruned(target, [(50,), (3, 4)])
+    texts, images = (gradients(target, [(50,), (3, 4)]) for _ in range(2))
     dense = mask.to_dense()
     expected = list(map(torch.where, dense, texts, images))
 
