@@ -3,6 +3,13 @@
 
 #include <cstdint>
 
+// For a function that the CPU kernels and the CUDA kernels both call.
+#ifdef __CUDACC__
+#define VITFAST_ANYWHERE __host__ __device__ inline
+#else
+#define VITFAST_ANYWHERE inline
+#endif
+
 namespace vitfast {
 
 enum class Dtype { float32, bfloat16, float16, boolean, uint8, int32, int64 };

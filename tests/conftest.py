@@ -3,7 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support.fences import Fences
-from tests.support.targets import ENCODER_TARGETS, EXACT_TARGETS, MAIN_TARGETS
+from tests.support.targets import ENCODER_TARGETS, EXACT_TARGETS, MAIN_TARGETS, NATIVE_TARGETS
 from vitfast.ops import _backends, _library
 
 settings.register_profile(
@@ -47,8 +47,15 @@ def main_target(request):
         yield request.param
 
 
+@pytest.fixture(params=NATIVE_TARGETS)
+def native_target(request, fences):
+    """As `target`, for the merge and NMS."""
+    with request.param.active():
+        yield request.param
+
+
 @pytest.fixture(params=EXACT_TARGETS)
 def exact_target(request, fences):
-    """As `target`, for the merge and NMS. They have one exact answer, so the reference is tested too."""
+    """As `native_target`, and the reference too, which must give the very same answer."""
     with request.param.active():
         yield request.param

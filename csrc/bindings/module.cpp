@@ -12,6 +12,7 @@ namespace vitfast {
 
 void bind_encoder_ops(py::module_& module);
 void bind_gradient_mask(py::module_& module);
+void bind_nms(py::module_& module);
 
 namespace {
 
@@ -135,4 +136,5 @@ PYBIND11_MODULE(_C, module) {
   module.def("use_instruction_set", use_instruction_set);
   bind_encoder_ops(module);
   bind_gradient_mask(module);
+  bind_nms(module);
 }

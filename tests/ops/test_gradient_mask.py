@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vitfast
-from tests.support.targets import DTYPES, Target
+from tests.support.targets import DTYPES, NATIVE_DEVICES, Target
 from vitfast import GradientMask, ops
 
 SHAPES = [(5,), (), (0, 3), (32,), (33, 7), (2, 3, 4, 5, 2), (70_001,)]
@@ -244,8 +244,9 @@ def test_float64_falls_back_aloud():
     assert flat(mask.to_dense()).tolist() == [True, True, True, False]
 
 
-def test_compiles_into_one_graph():
-    target = Target("native", "cpu")
+@pytest.mark.parametrize("device", NATIVE_DEVICES)
+def test_compiles_into_one_graph(device):
+    target = Target("native", device)
     mask = half_pruned(target, [(50,), (3, 4)])
     texts, images = (gradients(target, [(50,), (3, 4)]) for _ in range(2))
     dense = mask.to_dense()

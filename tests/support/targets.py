@@ -43,8 +43,12 @@ class Target:
 CPU_TARGETS = [
     pytest.param(Target("native", "cpu", name), id=f"native-{name}") for name in _C.instruction_sets()
 ]
-EXACT_TARGETS = [pytest.param(Target("reference", "cpu"), id="reference"), *CPU_TARGETS]
 TRITON = Target("triton", "cuda" if torch.cuda.is_available() else "cpu")
 TRITON_TARGET = pytest.param(TRITON, id="triton-interpreter" if TRITON.interpreted else "triton-cuda")
 ENCODER_TARGETS = [*CPU_TARGETS, TRITON_TARGET]
 MAIN_TARGETS = [CPU_TARGETS[-1], TRITON_TARGET]
+
+# The merge and NMS are native on both devices.
+NATIVE_DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+NATIVE_TARGETS = [*CPU_TARGETS, pytest.param(Target("native", "cuda"), id="cuda", marks=pytest.mark.gpu)]
+EXACT_TARGETS = [pytest.param(Target("reference", "cpu"), id="reference"), *NATIVE_TARGETS]

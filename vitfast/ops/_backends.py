@@ -23,6 +23,7 @@ KERNELS = {
     "add_layer_norm": {"cpu": "native", "cuda": "triton"},
     "masked_grad_merge": {"cpu": "native"},
     "mask_prune": {"cpu": "native"},
+    "nms": {"cpu": "native"},
 }
 
 _forced: str | None = None

@@ -1,0 +1,157 @@
+// Boxes laid out for comparing one with a vector of others: a plain list, and a tree for when there are many.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <span>
+#include <vector>
+
+#include "cpu/simd.h"
+#include "nms.h"
+
+namespace vitfast::VITFAST_ISA {
+
+// An unused lane has a NaN area, so it overlaps nothing.
+struct BoxLanes {
+  Floats x1{}, y1{}, x2{}, y2{}, area = splat(std::numeric_limits<float>::quiet_NaN());
+
+  VITFAST_INLINE Floats intersection(const Box& box, float margin) const {
+    const Floats width = min(x2, splat(box.x2)) - max(x1, splat(box.x1)) + margin,
+                 height = min(y2, splat(box.y2)) - max(y1, splat(box.y1)) + margin;
+    return max(width, Floats{}) * max(height, Floats{});
+  }
+
+  // The operations and their order are torchvision's, so that each IoU has the same bits.
+  VITFAST_INLINE uint32_t overlapping(const Box& box, OverlapRule rule) const {
+    const Floats shared = intersection(box, rule.margin);
+    return lane_bits(shared / (area + box.area - shared) > rule.limit);
+  }
+};
+
+class BoxList {
+ public:
+  void clear() {
+    vectors_.clear();
+    size_ = 0;
+  }
+
+  void push_back(const Box& box) {
+    const int lane = size_++ % kLanes;
+    BoxLanes& last = lane ? vectors_.back() : vectors_.emplace_back();
+    last.x1[lane] = box.x1, last.y1[lane] = box.y1, last.x2[lane] = box.x2, last.y2[lane] = box.y2;
+    last.area[lane] = box.area;
+  }
+
+  Box operator[](int64_t i) const {
+    const BoxLanes& from = vectors_[i / kLanes];
+    const int lane = i % kLanes;
+    return {from.x1[lane], from.y1[lane], from.x2[lane], from.y2[lane], from.area[lane]};
+  }
+
+  bool overlaps(const Box box, const OverlapRule rule) const {
+    for (const BoxLanes& lanes : vectors_) {
+      if (lanes.overlapping(box, rule)) return true;
+    }
+    return false;
+  }
+
+  int64_t size() const { return size_; }
+  std::span<const BoxLanes> vectors() const { return vectors_; }
+
+ private:
+  std::vector<BoxLanes> vectors_;
+  int64_t size_ = 0;
+};
+
+// The lowest level holds the boxes in k-d order over all four coordinates, which brings together those alike
+// in both place and size. Each lane of a higher level holds the hull and the least area of one vector below.
+// It finds only boxes that intersect, so the rule's limit must not be negative.
+class BoxTree {
+ public:
+  struct Entry {
+    Box box;
+    uint32_t id;
+  };
+
+  BoxTree(std::vector<Entry> entries, OverlapRule rule) : rule_(rule), levels_(1) {
+    std::erase_if(entries, [&](const Entry& entry) { return !can_overlap(entry.box); });
+    arrange(entries);
+    for (const auto& [box, id] : entries) {
+      levels_[0].push_back(box);
+      ids_.push_back(id);
+    }
+    while (levels_.back().size() > kLanes) levels_.push_back(hulls_of(levels_.back()));
+  }
+
+  template <class Visit>
+  void for_each_overlap(const Box& box, Visit visit) const {
+    if (!ids_.empty() && can_overlap(box)) descend(levels_.size() - 1, 0, box, visit);
+  }
+
+ private:
+  static constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+  // The IoU of any other box is 0 or NaN. These have finite coordinates.
+  bool can_overlap(const Box& box) const {
+    return box.x2 - box.x1 + rule_.margin > 0 && box.area > 0 && box.area < kInfinity;
+  }
+
+  // Splits at powers of two, so that every node of every level is one cell.
+  static void arrange(std::span<Entry> entries) {
+    if (entries.size() <= kLanes) return;
+    using Corners = float __attribute__((vector_size(16)));
+    Corners low = load<Corners>(&entries[0].box), high = low;
+    for (const Entry& entry : entries) {
+      const Corners corners = load<Corners>(&entry.box);
+      low = corners < low ? corners : low;
+      high = corners > high ? corners : high;
+    }
+    int widest = 0;
+    for (int i = 1; i < 4; ++i) widest = high[i] - low[i] > high[widest] - low[widest] ? i : widest;
+
+    constexpr float Box::* kCoordinates[] = {&Box::x1, &Box::y1, &Box::x2, &Box::y2};
+    const size_t half = std::bit_floor(entries.size() - 1);
+    std::ranges::nth_element(entries, entries.begin() + half, {},
+                             [by = kCoordinates[widest]](const Entry& entry) { return entry.box.*by; });
+    arrange(entries.first(half));
+    arrange(entries.subspan(half));
+  }
+
+  static BoxList hulls_of(const BoxList& boxes) {
+    BoxList hulls;
+    for (int64_t first = 0; first < boxes.size(); first += kLanes) {
+      Box hull = boxes[first];
+      for (int64_t i = first + 1; i < std::min(first + kLanes, boxes.size()); ++i) {
+        const Box box = boxes[i];
+        hull = {std::min(hull.x1, box.x1), std::min(hull.y1, box.y1), std::max(hull.x2, box.x2),
+                std::max(hull.y2, box.y2), std::min(hull.area, box.area)};
+      }
+      hulls.push_back(hull);
+    }
+    return hulls;
+  }
+
+  template <class Visit>
+  void descend(int level, int64_t node, const Box& box, Visit& visit) const {
+    const BoxLanes& lanes = levels_[level].vectors()[node];
+    if (level == 0) {
+      for (uint32_t hits = lanes.overlapping(box, rule_); hits; hits &= hits - 1) {
+        visit(ids_[node * kLanes + std::countr_zero(hits)]);
+      }
+      return;
+    }
+    // No box shares more than its hull does, and no union is less than either area. 0.999 covers rounding.
+    const Floats most_shared = lanes.intersection(box, rule_.margin),
+                 needed = max(splat(box.area), lanes.area) * (0.999f * rule_.limit);
+    for (uint32_t hits = lane_bits((most_shared >= needed) & (most_shared > 0)); hits; hits &= hits - 1) {
+      descend(level - 1, node * kLanes + std::countr_zero(hits), box, visit);
+    }
+  }
+
+  const OverlapRule rule_;
+  std::vector<BoxList> levels_;
+  std::vector<uint32_t> ids_;
+};
+
+}  // namespace vitfast::VITFAST_ISA

@@ -1,0 +1,68 @@
+"""NMS as torch ops. The reference runs inside them too, because its loop could not be traced."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vitfast.ops import _library
+from vitfast.ops._nms.conventions import OverlapRule, overlap_rule
+
+
+def _widened(boxes: Tensor, iou_threshold: float, convention: str) -> tuple[Tensor, OverlapRule]:
+    wide = boxes.dtype == torch.float64
+    return boxes if wide else boxes.float(), overlap_rule(iou_threshold, convention, wide)
+
+
+def _allocate_select(backend: str, quota: int, boxes: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    batch = boxes.shape[:-2]
+    return _library.empty((*batch, quota), boxes, torch.int64), _library.empty(batch, boxes, torch.int64)
+
+
+def _launch_select(
+    outputs: tuple[Tensor, Tensor],
+    backend: str,
+    quota: int,
+    boxes: Tensor,
+    scores: Tensor,
+    valid: Tensor | None,
+    classes: Tensor | None,
+    iou_threshold: float,
+    convention: str,
+) -> None:
+    boxes, rule = _widened(boxes, iou_threshold, convention)
+    _library.kernels(__package__, backend).select(*outputs, boxes, scores, valid, classes, rule)
+
+
+def _allocate_mark(backend: str, boxes: Tensor, scores: Tensor, *_: Any) -> Tensor:
+    return _library.empty(scores.shape, scores, torch.bool)
+
+
+def _launch_mark(
+    survived: Tensor,
+    backend: str,
+    boxes: Tensor,
+    scores: Tensor,
+    valid: Tensor | None,
+    iou_threshold: float,
+    convention: str,
+) -> None:
+    """Each class is one problem of a batch. Shared boxes repeat with a stride of zero."""
+    boxes, rule = _widened(boxes, iou_threshold, convention)
+    boxes = boxes.expand(scores.shape[1], -1, -1) if boxes.dim() == 2 else boxes.transpose(0, 1)
+    valid = None if valid is None else valid.t()
+    _library.kernels(__package__, backend).mark(survived.t(), boxes, scores.t(), valid, rule)
+
+
+select = _library.define(
+    "_nms_select(str backend, SymInt quota, Tensor boxes, Tensor scores, Tensor? valid, Tensor? classes, "
+    "float iou_threshold, str convention) -> (Tensor, Tensor)",
+    _allocate_select,
+    _launch_select,
+)
+mark = _library.define(
+    "_nms_mark(str backend, Tensor boxes, Tensor scores, Tensor? valid, float iou_threshold, str convention)"
+    " -> Tensor",
+    _allocate_mark,
+    _launch_mark,
+)
