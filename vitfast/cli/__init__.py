@@ -1,11 +1,12 @@
 """The `vitfast` command. Each module has `add_command`, and imports its models only when it runs."""
 
-import argparse
 import sys
 from collections.abc import Sequence
 
 from vitfast import __version__
+from vitfast._extras import MissingExtraError
 from vitfast.cli import _classify, _info, _selftest
+from vitfast.cli._config import Parser
 
 __all__ = ["main"]
 
@@ -13,7 +14,7 @@ _COMMANDS = (_classify, _info, _selftest)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="vitfast", description="Fast vision and vision-language encoders.")
+    parser = Parser(prog="vitfast", description="Fast vision and vision-language encoders.")
     parser.add_argument("--version", action="version", version=f"vitfast {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
@@ -21,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         return args.run(args) or 0
-    except (OSError, ValueError) as error:  # how the library reports a user's mistake
+    except (OSError, ValueError, MissingExtraError) as error:  # how the library reports a user's mistake
         print("vitfast:", *str(error).split(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -1,0 +1,122 @@
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from vitfast.training import DivergedError, Run, Settings, Task, train
+from vitfast.training._checkpoint import checkpoints, load_checkpoint, save_checkpoint
+
+
+class Noisy:
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return torch.randn(4) + random.random() + np.random.rand(), index
+
+
+class Regression(Task):
+    def __init__(self, dropout=0.0, spoil=None):
+        torch.manual_seed(0)
+        super().__init__(nn.Sequential(nn.Linear(4, 8), nn.Dropout(dropout), nn.Linear(8, 1)), Noisy())
+        self.spoil, self.seen = spoil, []
+
+    def losses(self, batch):
+        inputs, indices = batch
+        self.seen += indices.tolist()
+        loss = (self.model(inputs)[:, 0].float() - indices / 10).square().mean()
+        return {"loss": self.spoil(loss) if self.spoil and len(self.seen) > 20 else loss}
+
+    def evaluate(self, run):
+        assert not self.model.training
+        return {"mean": np.mean(run.map(lambda b: self.model(b[0])[:, 0].tolist(), self.data, self.collate))}
+
+
+def fit(task, **settings):
+    return train(task, Settings(**{"steps": 8, "batch_size": 4, "lr": 0.01, "device": "cpu", **settings}))
+
+
+def interrupt(loss):
+    raise KeyboardInterrupt
+
+
+def assert_same(first, second, **tolerance):
+    torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), **tolerance)
+
+
+def test_each_epoch_is_a_new_permutation():
+    fit(task := Regression(), steps=None, epochs=2)
+    assert sorted(task.seen[:10]) == sorted(task.seen[10:]) == list(range(10))
+    assert task.seen[:10] != task.seen[10:]
+
+
+@pytest.mark.parametrize("change", [{"accumulate": 2}, {"workers": 1}, {"eval_every": 2}])
+def test_result_does_not_depend_on_how_the_work_is_split(change):
+    fit(plain := Regression())
+    fit(changed := Regression(), **change)
+    assert_same(plain, changed)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_resumed_run_equals_an_unbroken_one(tmp_path, dtype):
+    expected = fit(whole := Regression(0.5), dtype=dtype)
+    with pytest.raises(KeyboardInterrupt):
+        fit(Regression(0.5, interrupt), out=tmp_path, save_every=3, dtype=dtype)
+    resumed = Regression(0.5)
+    assert fit(resumed, out=tmp_path, resume=True, dtype=dtype) == expected
+    assert resumed.seen == whole.seen[12:]
+    assert_same(whole, resumed, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("spoil", [lambda loss: loss * torch.nan, lambda loss: (loss * 0).sqrt()])
+def test_divergence_leaves_the_last_good_checkpoint(tmp_path, spoil):
+    with pytest.raises(DivergedError, match=r"at step 6.*step-00000005"):
+        fit(Regression(spoil=spoil), out=tmp_path, save_every=1)
+    assert [load_checkpoint(path)["step"] for path in checkpoints(tmp_path)] == [4, 5]
+
+
+def test_a_run_is_neither_overwritten_nor_resumed_as_another(tmp_path):
+    fit(Regression(), out=tmp_path)
+    with pytest.raises(ValueError, match="--resume"):
+        fit(Regression(), out=tmp_path)
+    with pytest.raises(ValueError, match="seed was 0, not 1"):
+        fit(Regression(), out=tmp_path, resume=True, seed=1)
+
+
+def test_a_folder_with_another_model_is_left_alone(tmp_path):
+    (tmp_path / "model.safetensors").write_text("someone's weights")
+    with pytest.raises(ValueError, match="would overwrite"):
+        fit(Regression(), out=tmp_path, resume=True)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "accelerate", None)
+    with pytest.raises(ImportError, match=r"pip install 'vitfast\[train\]'"):
+        fit(Regression())
+
+
+def test_map_keeps_order_and_the_last_short_batch():
+    run = Run(Settings(batch_size=4, device="cpu"))
+    assert run.map(lambda batch: batch, range(10), list) == list(range(10))
+
+
+def test_checkpoint_keeps_types_and_tied_tensors(tmp_path):
+    tied = torch.randn(3, 2).t()
+    save_checkpoint(tmp_path, 1, {"a": tied, 3: [tied, (0.9, None)], "tensor": "text"}, keep=1)
+    state = load_checkpoint(checkpoints(tmp_path)[0])
+    assert torch.equal(state["a"], tied)
+    assert torch.equal(state[3][0], tied)
+    assert (state[3][1], state["tensor"]) == ((0.9, None), "text")
+
+
+def test_newer_and_damaged_checkpoints_are_named(tmp_path):
+    save_file({}, path := tmp_path / "state", {"format": "vitfast-training-state", "version": "2"})
+    with pytest.raises(ValueError, match="version 2"):
+        load_checkpoint(path)
+    path.write_bytes(path.read_bytes()[:20])
+    with pytest.raises(ValueError, match="damaged"):
+        load_checkpoint(path)

@@ -1,0 +1,65 @@
+"""The options that every training and evaluation command shares."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+from vitfast.cli._config import add_config_option
+from vitfast.cli._options import add_device_options, positive
+from vitfast.training import Settings
+
+_OPTIONS: dict[str, tuple[Any, str]] = {
+    "steps": (positive, "optimizer steps; wins over --epochs"),
+    "epochs": (float, "passes over the data"),
+    "batch_size": (positive, "examples a step, over all ranks and accumulated passes"),
+    "accumulate": (positive, "passes that each rank splits its share of a batch into"),
+    "lr": (float, "peak learning rate"),
+    "weight_decay": (float, "weight decay"),
+    "warmup": (float, "warm-up steps; below 1, a share of all steps"),
+    "clip": (float, "largest gradient norm; 0 for no limit"),
+    "seed": (int, "seed of new weights, the data's order and dropout"),
+    "workers": (int, "data-loading processes of each rank"),
+    "save_every": (positive, "steps between checkpoints"),
+    "keep": (positive, "checkpoints to keep"),
+    "eval_every": (int, "steps between evaluations; 0 for the end only"),
+    "log_every": (positive, "steps between TensorBoard points"),
+}
+
+
+def add_training_options(parser: argparse.ArgumentParser, **defaults: Any) -> None:
+    """`defaults` replace those of `Settings`. One that is None is left for `settings_from` to fill."""
+    group = parser.add_argument_group("training")
+    group.add_argument("--out", required=True, metavar="DIR", help="for the model, checkpoints and logs")
+    group.add_argument("--resume", action="store_true", help="go on from the last checkpoint in --out")
+    _add(parser, group, list(_OPTIONS), defaults)
+
+
+def add_evaluation_options(parser: argparse.ArgumentParser, **defaults: Any) -> None:
+    _add(parser, parser, ["batch_size", "workers"], defaults)
+
+
+def settings_from(args: argparse.Namespace, **recipe: Any) -> Settings:
+    """The parsed options, with `recipe` for those that are None. `--epochs` wins over a recipe's steps."""
+    names = (field.name for field in dataclasses.fields(Settings))
+    given = {name: value for name in names if (value := getattr(args, name, None)) is not None}
+    recipe = {**getattr(args, "default_length", {}), **recipe}
+    if "epochs" in given:
+        recipe.pop("steps", None)
+    return Settings(**{**recipe, **given})
+
+
+def _add(parser: argparse.ArgumentParser, group: Any, names: list[str], defaults: dict[str, Any]) -> None:
+    length = {name: defaults[name] for name in ("steps", "epochs") if defaults.get(name) is not None}
+    parser.set_defaults(default_length=length)
+    for name in names:
+        kind, text = _OPTIONS[name]
+        default = defaults.get(name, None if name == "epochs" and length else getattr(Settings, name))
+        group.add_argument(
+            "--" + name.replace("_", "-"),
+            type=kind,
+            default=None if name in ("steps", "epochs") else default,
+            metavar="N",
+            help=text if default is None else f"{text} (default: {default})",
+        )
+    add_device_options(parser)
+    add_config_option(parser)

@@ -1,0 +1,8 @@
+"""The one training loop. Subclass `Task`, and pass it to `train` with `Settings`."""
+
+from vitfast.training._loop import DivergedError, train
+from vitfast.training._run import Run
+from vitfast.training._settings import Settings
+from vitfast.training._task import Task
+
+__all__ = ["DivergedError", "Run", "Settings", "Task", "train"]

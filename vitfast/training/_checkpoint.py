@@ -1,0 +1,80 @@
+"""Training state: nested dicts and lists of tensors and plain values, in one safetensors file."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+FORMAT, VERSION = "vitfast-training-state", 1
+
+
+def checkpoints(out: Path) -> list[Path]:
+    """The checkpoints of a run, oldest first."""
+    found = (re.fullmatch(r"step-(\d+)\.safetensors", path.name) for path in out.glob("checkpoints/*"))
+    return [out / "checkpoints" / match[0] for match in sorted(filter(None, found), key=lambda m: int(m[1]))]
+
+
+def save_checkpoint(out: Path, step: int, state: dict[str, Any], keep: int) -> None:
+    """The file takes its name only once it is whole and on the disk. Older ones go after that."""
+    tensors: dict[str, Tensor] = {}
+    tree = json.dumps(_encode(state, "", tensors, set()))
+    (folder := out / "checkpoints").mkdir(parents=True, exist_ok=True)
+    partial = folder / ".partial"
+    try:
+        save_file(tensors, partial, {"format": FORMAT, "version": str(VERSION), "tree": tree})
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(folder / f"step-{step:08d}.safetensors")
+    except SafetensorError as error:
+        raise OSError(f"{folder}: could not write a checkpoint ({error})") from error
+    finally:
+        partial.unlink(missing_ok=True)
+    for old in checkpoints(out)[:-keep]:
+        old.unlink()
+
+
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            header = file.metadata() or {}
+            if header.get("format") != FORMAT:
+                raise ValueError(f"{path} holds no vitfast training state")
+            if (version := header.get("version")) != str(VERSION):
+                raise ValueError(f"{path} has format version {version}; this vitfast reads {VERSION}")
+            return _decode(json.loads(header["tree"]), file)
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged ({error}). Remove it to resume from the one before") from error
+
+
+def _encode(value: Any, name: str, tensors: dict[str, Tensor], storages: set[int]) -> Any:
+    if isinstance(value, Tensor):
+        storage = value.untyped_storage().data_ptr()
+        tensor = value.detach().to("cpu", copy=storage in storages)  # safetensors refuses tied weights
+        tensors[name] = tensor.contiguous()
+        storages.add(storage)
+        return {"tensor": name}
+    if isinstance(value, dict):  # as pairs, since an optimizer's keys are integers
+        return {"dict": [[k, _encode(v, f"{name}/{k}", tensors, storages)] for k, v in value.items()]}
+    if isinstance(value, (list, tuple)):
+        items = [_encode(item, f"{name}/{i}", tensors, storages) for i, item in enumerate(value)]
+        return {"tuple": items} if isinstance(value, tuple) else items
+    return value
+
+
+def _decode(node: Any, file: Any) -> Any:
+    match node:
+        case {"tensor": name}:
+            return torch.clone(file.get_tensor(name))  # not a view of a file that will be removed
+        case {"dict": pairs}:
+            return {key: _decode(value, file) for key, value in pairs}
+        case {"tuple": items}:
+            return tuple(_decode(items, file))
+        case list():
+            return [_decode(item, file) for item in node]
+    return node

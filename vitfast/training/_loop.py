@@ -1,0 +1,175 @@
+"""The loop. A task makes its rank's gradients, and everything after that is the same for all tasks.
+
+The model is not wrapped in DistributedDataParallel, which cannot serve two backward passes that are merged.
+"""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from vitfast.io._checkpoints import staged_folder
+from vitfast.training._checkpoint import checkpoints, load_checkpoint, save_checkpoint
+from vitfast.training._log import Log
+from vitfast.training._order import derive_seed, seed_host
+from vitfast.training._run import Run
+from vitfast.training._settings import Settings
+from vitfast.training._task import Task
+
+
+class DivergedError(ValueError):
+    """A loss, gradient or weight is not finite. Nothing was saved after it."""
+
+
+def train(task: Task, settings: Settings) -> dict[str, float]:
+    """Train `task.model` in place, on as many ranks as were launched. Returns the last evaluation."""
+    loop = _Loop(task, Run(settings))
+    run, batches = loop.run, loop.start()
+    with closing(Log(run)) as log:
+        while run.step < run.steps:
+            log.start_step()
+            loop.step(list(itertools.islice(batches, settings.accumulate)), log)
+            if run.step % settings.save_every == 0 or run.step == run.steps:
+                log.flush()
+                loop.save()
+            if settings.eval_every and run.step % settings.eval_every == 0 and run.step < run.steps:
+                log.evaluation(loop.evaluate())
+        log.evaluation(metrics := loop.evaluate())
+    if loop.out is not None and run.rank == 0:
+        with staged_folder(loop.out) as stage:
+            (stage / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
+    return metrics
+
+
+class _Loop:
+    def __init__(self, task: Task, run: Run) -> None:
+        self.task, self.run, settings = task, run, run.settings
+        self.out = None if settings.out is None else Path(settings.out)
+        run.steps = settings.steps or math.ceil(settings.epochs * len(task.data) / settings.batch_size)
+        task.model.to(run.device).train().zero_grad()
+        self.optimizer = task.optimizer(settings)
+        self.rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.params = [param for group in self.optimizer.param_groups for param in group["params"]]
+
+    def start(self) -> Iterator[Any]:
+        """Take up the last checkpoint, if there is one. Returns the batches from there on."""
+        run, task = self.run, self.task
+        found = [] if self.out is None else checkpoints(self.out)
+        if found and not run.settings.resume:
+            raise ValueError(f"{self.out} already holds a run: add --resume, or choose another --out")
+        if self.out is not None and any(self.out.glob("*.safetensors")) and not (self.out / "logs").is_dir():
+            raise ValueError(f"{self.out} holds a model that training would overwrite: choose another --out")
+        state = load_checkpoint(found[-1]) if found else {}
+        run.step = state.get("step", 0)
+        if len(set(run.gather([run.step]))) > 1:
+            raise ValueError(f"the ranks see different checkpoints: {self.out} must be on a shared disk")
+        batches = task.batches(run)
+        if state:
+            self._restore(state, found[-1])
+        elif run.ranks > 1:
+            for tensor in task.model.state_dict().values():
+                dist.broadcast(dense := tensor.contiguous(), 0)
+                tensor.copy_(dense)
+        return batches
+
+    def step(self, batches: list[Any], log: Log) -> None:
+        run, optimizer, scaler = self.run, self.optimizer, self.run.scaler
+        self._seed("step")
+        factor = self.task.schedule(run)
+        for group, rate in zip(optimizer.param_groups, self.rates, strict=True):
+            group["lr"] = rate * factor
+        values = self._average(self.task.step(batches, run))
+        scaler.unscale_(optimizer)
+        norm = torch.nn.utils.get_total_norm([param.grad for param in self.params if param.grad is not None])
+        logged, size = {name: float(value) for name, value in values.items()}, float(norm)
+        # Under float16 a gradient that overflows is expected: the scaler skips the step and lowers its scale.
+        checked = logged if scaler.is_enabled() else {**logged, "the gradient norm": size}
+        for name, value in checked.items():
+            if not math.isfinite(value):
+                raise self._diverged(f"{name} is {value} at step {run.step + 1}")
+        if 0 < run.settings.clip < size:
+            torch.nn.utils.clip_grads_with_norm_(self.params, run.settings.clip, norm)
+        scaler.step(optimizer)
+        scaler.update()
+        self.task.model.zero_grad()
+        run.step += 1
+        log.step(logged, lr=optimizer.param_groups[0]["lr"], gradient_norm=size)
+
+    @torch.no_grad()
+    def evaluate(self) -> dict[str, float]:
+        modes = [(module, module.training) for module in self.task.model.modules()]
+        self.task.model.eval()
+        self._seed("evaluate")
+        metrics = {name: float(value) for name, value in self.task.evaluate(self.run).items()}
+        for module, training in modes:
+            module.training = training
+        return metrics
+
+    def save(self) -> None:
+        run, task = self.run, self.task
+        if not all(param.isfinite().all() for param in self.params):
+            raise self._diverged(f"a weight is not finite after step {run.step}")
+        if self.out is None or run.rank > 0:
+            return
+        # The model goes first, so that a run whose last checkpoint exists has nothing left to write.
+        with staged_folder(self.out) as stage:
+            task.save(stage)
+        state = {
+            "step": run.step,
+            "recipe": self._recipe(),
+            "model": task.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": run.scaler.state_dict(),
+            "task": task.state_dict(),
+        }
+        save_checkpoint(self.out, run.step, state, run.settings.keep)
+
+    def _restore(self, state: dict[str, Any], path: Path) -> None:
+        now, before = self._recipe(), state["recipe"]
+        if changes := [f"{k} was {before[k]}, not {v}" for k, v in now.items() if before.get(k, v) != v]:
+            raise ValueError(f"cannot resume from {path}: {'; '.join(changes)}")
+        try:
+            self.task.model.load_state_dict(state["model"])
+        except RuntimeError as error:
+            raise ValueError(f"cannot resume from {path}, of another model: {error!s:.300}") from error
+        self.optimizer.load_state_dict(state["optimizer"])
+        if state["scaler"]:
+            self.run.scaler.load_state_dict(state["scaler"])
+        self.task.load_state_dict(state["task"])
+
+    def _recipe(self) -> dict[str, Any]:
+        sources = {"the data's (examples, batch size)": self.run._sources}
+        return json.loads(json.dumps({**self.run.settings.recipe(), **sources, **self.task.recipe()}))
+
+    def _seed(self, purpose: str) -> None:
+        """The random state follows from the step, so a checkpoint need not hold any."""
+        run = self.run
+        seed_host(seed := derive_seed(run.settings.seed, purpose, run.step, run.rank))
+        if run.device.type != "cpu":
+            torch.manual_seed(seed)
+
+    def _average(self, values: Mapping[str, Tensor | float]) -> Mapping[str, Tensor | float]:
+        """The step's one all-reduce: gradients, logged values, and which parameters have a gradient."""
+        run = self.run
+        if run.ranks == 1:
+            return values
+        params = [param for param in self.params if param.requires_grad]
+        used = torch.tensor([float(param.grad is not None) for param in params], device=run.device)
+        grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
+        means = {name: used.new_zeros(()) + values[name] for name in sorted(values)}
+        run.average_([*grads, used, *means.values()])
+        for param, grad, share in zip(params, grads, used.tolist(), strict=True):
+            param.grad = grad if share else None
+        return means
+
+    def _diverged(self, what: str) -> DivergedError:
+        found = [] if self.out is None else checkpoints(self.out)
+        kept = f"The last good checkpoint is {found[-1]}" if found else "Nothing was saved"
+        return DivergedError(f"training diverged: {what}. {kept}")

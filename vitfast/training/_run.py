@@ -1,0 +1,116 @@
+"""One process's view of a run: its device and precision, its share of the data, and the other ranks."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+from vitfast._extras import import_extra
+from vitfast.training._order import Seeded, derive_seed, shuffled
+from vitfast.training._settings import Settings
+
+Collate = Callable[[list[Any]], Any]
+
+
+class Run:
+    """Made by `train`. For evaluation alone, make one, move the model to `device` and call `map`.
+
+    Attributes:
+        step: optimizer steps done so far, of `steps`.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        device = torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self._accelerate = import_extra("accelerate", "train")
+        self._state = self._accelerate.PartialState(cpu=device.type == "cpu")
+        self.rank: int = self._state.process_index
+        self.ranks: int = self._state.num_processes
+        self.device: torch.device = self._state.device if self.ranks > 1 else device
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=settings.dtype == torch.float16)
+        self.step, self.steps = 0, settings.steps or 0
+        self._sources: list[tuple[int, int]] = []  # (examples, batch size) of each call of `batches`
+
+    @property
+    def warmup_steps(self) -> int:
+        warmup = self.settings.warmup
+        return round(warmup * self.steps if warmup < 1 else warmup)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        dtype = self.settings.dtype
+        return torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32)
+
+    def backward(self, loss: Tensor) -> None:
+        """Backward, with float16's loss scale. The loop takes the scale off once, after the all-reduce."""
+        self.scaler.scale(loss).backward()
+
+    def average_(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each float tensor by its mean over the ranks, in one all-reduce."""
+        if self.ranks == 1 or not tensors:
+            return
+        flat = torch.cat([tensor.flatten() for tensor in tensors]).div_(self.ranks)
+        dist.all_reduce(flat)
+        for tensor, mean in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(mean.view(tensor.shape))
+
+    def gather(self, items: list[Any]) -> list[Any]:
+        """Every rank's items, in order of rank, on every rank."""
+        return self._accelerate.utils.gather_object(items)
+
+    def batches(self, data: Any, collate: Collate, batch_size: int | None = None) -> Iterator[Any]:
+        """This rank's share of endless shuffled batches, `accumulate` of them a step, from `step` on."""
+        batch_size = batch_size or self.settings.batch_size
+        parts = self.ranks * self.settings.accumulate
+        if not len(data):
+            raise ValueError("there are no examples to train on")
+        if batch_size % parts:
+            raise ValueError(
+                f"a batch of {batch_size} does not divide evenly among {self.ranks} rank(s) "
+                f"of {self.settings.accumulate} accumulated pass(es)"
+            )
+        seed = derive_seed(self.settings.seed, "source", len(self._sources))
+        self._sources.append((len(data), batch_size))
+        order = shuffled(len(data), seed, self.step * batch_size)
+        pieces = (list(itertools.islice(order, batch_size // parts)) for _ in itertools.count())
+        return self._load(Seeded(data, seed), itertools.islice(pieces, self.rank, None, self.ranks), collate)
+
+    @torch.no_grad()
+    def map(
+        self,
+        function: Callable[[Any], Iterable[Any]],
+        data: Any,
+        collate: Collate,
+        batch_size: int | None = None,
+    ) -> list[Any]:
+        """The items that `function` makes of each batch of `data`, in order, on every rank.
+
+        Ranks share out the batches, and no example is dropped or repeated. `function` runs under autocast and
+        returns values that are on the host. `batch_size` is per rank, by default that of a training pass.
+        """
+        size = batch_size or math.ceil(self.settings.batch_size / self.ranks / self.settings.accumulate)
+        starts = range(0, len(data), size)[self.rank :: self.ranks]
+        keys = ([(i, i) for i in range(start, min(start + size, len(data)))] for start in starts)
+        batches = self._load(Seeded(data, 0), keys, collate)
+        results = []
+        progress = tqdm(starts, "evaluate", unit="batch", leave=False, disable=self.rank > 0 or None)
+        for start, batch in zip(progress, batches, strict=True):
+            with self.autocast():
+                results.append((start, list(function(batch))))
+        return [item for _, items in sorted(self.gather(results), key=lambda r: r[0]) for item in items]
+
+    def _load(self, data: Seeded, keys: Iterable[list[Any]], collate: Collate) -> Iterator[Any]:
+        loader = DataLoader(
+            data,
+            batch_sampler=keys,
+            collate_fn=collate,
+            num_workers=self.settings.workers,
+            pin_memory=self.device.type == "cuda",
+        )
+        return (self._accelerate.utils.send_to_device(b, self.device, non_blocking=True) for b in loader)

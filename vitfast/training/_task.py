@@ -1,0 +1,86 @@
+"""What a model family tells the loop."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from vitfast.training._run import Run
+from vitfast.training._settings import Settings
+
+
+class Task:
+    """A model, its data and its loss. Override `losses`; every other method has a default.
+
+    Args:
+        data: has `len` and integer indexing. It may draw from the global generators of torch, numpy and
+            `random`, which are seeded for each example.
+    """
+
+    def __init__(self, model: nn.Module, data: Any) -> None:
+        self.model, self.data = model, data
+
+    def collate(self, examples: list[Any]) -> Any:
+        return default_collate(examples)
+
+    def losses(self, batch: Any) -> Mapping[str, Tensor]:
+        """Named means over a batch, whose sum is minimised. Called under autocast, batch on the device."""
+        raise NotImplementedError
+
+    def evaluate(self, run: Run) -> Mapping[str, float]:
+        """Metrics, usually from `run.map`. Called on every rank, in eval mode and without gradients."""
+        return {}
+
+    def batches(self, run: Run) -> Iterator[Any]:
+        """This rank's batches from `run.step` on. Zip several `run.batches` for several sources."""
+        return run.batches(self.data, self.collate)
+
+    def step(self, batches: Sequence[Any], run: Run) -> Mapping[str, Tensor | float]:
+        """Leave this rank's gradients in `.grad`, from its `accumulate` batches, through `run.backward`.
+
+        Returns:
+            Numbers to log, under the same names on every rank. One that is not finite ends the run.
+        """
+        means: dict[str, Tensor | float] = defaultdict(float)
+        for batch in batches:
+            with run.autocast():
+                losses = self.losses(batch)
+            run.backward(torch.stack([loss.float() for loss in losses.values()]).sum() / len(batches))
+            for name, loss in losses.items():
+                means[name] += loss.detach().float() / len(batches)
+        return means
+
+    def optimizer(self, settings: Settings) -> torch.optim.Optimizer:
+        """AdamW, with no decay on biases and norms. The model is on its device by now."""
+        params = [param for param in self.model.parameters() if param.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {"params": [param for param in params if param.dim() > 1]},
+            {"params": [param for param in params if param.dim() <= 1], "weight_decay": 0.0},
+        ]
+        return torch.optim.AdamW(groups, settings.lr, weight_decay=settings.weight_decay, fused=True)
+
+    def schedule(self, run: Run) -> float:
+        """The factor on each group's learning rate at `run.step`: linear warm-up, then linear decay."""
+        if run.step < run.warmup_steps:
+            return (run.step + 1) / run.warmup_steps
+        return (run.steps - run.step) / (run.steps - run.warmup_steps)
+
+    def save(self, folder: Path) -> None:
+        """Write what users load: the model, its tokenizer. The files move into `out` once all are whole."""
+        if hasattr(self.model, "save_pretrained"):
+            self.model.save_pretrained(folder)  # type: ignore[operator]
+
+    def recipe(self) -> dict[str, Any]:
+        """The task's own settings that a resumed run may not change, as JSON values."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """State beyond the model's and the optimizer's: tensors and JSON values, nested. Rank 0's is kept."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
