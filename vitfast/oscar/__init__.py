@@ -1,0 +1,28 @@
+"""OSCAR+: drop-ins for the classes of microsoft/Oscar, and for what its scripts import with them."""
+
+from vitfast.oscar._classifiers import (
+    ImageBertForMultipleChoice,
+    ImageBertForSequenceClassification,
+    OscarForMultipleChoice,
+)
+from vitfast.oscar._config import BertConfig
+from vitfast.oscar._encoder import BertImgModel
+from vitfast.oscar._language import BertForImageCaptioning, BertImgForPreTraining
+from vitfast.oscar._optim import AdamW, WarmupConstantSchedule, WarmupLinearSchedule
+from vitfast.oscar._pretrained import WEIGHTS_NAME
+from vitfast.oscar._tokenizer import BertTokenizer
+
+__all__ = [
+    "WEIGHTS_NAME",
+    "AdamW",
+    "BertConfig",
+    "BertForImageCaptioning",
+    "BertImgForPreTraining",
+    "BertImgModel",
+    "BertTokenizer",
+    "ImageBertForMultipleChoice",
+    "ImageBertForSequenceClassification",
+    "OscarForMultipleChoice",
+    "WarmupConstantSchedule",
+    "WarmupLinearSchedule",
+]

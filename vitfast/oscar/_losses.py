@@ -1,0 +1,64 @@
+"""The original's losses, in float32 or wider."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+IGNORED = -1
+
+
+def widened(logits: Tensor) -> Tensor:
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def classification_loss(logits: Tensor, labels: Tensor, kind: str) -> Tensor:
+    """Summed over classes and averaged over rows. Any `kind` but "mse", "bce" and "kl" is cross-entropy."""
+    logits, dense = widened(logits), kind in ("mse", "bce", "kl")
+    if labels.numel() != (logits.numel() if dense else len(logits)):
+        raise ValueError(
+            f"labels has shape {tuple(labels.shape)}, but the {kind} loss of {tuple(logits.shape)} logits "
+            f"takes one value for each {'logit' if dense else 'row'}"
+        )
+    if not dense:
+        return F.cross_entropy(logits, labels.flatten())
+    labels = labels.reshape(logits.shape).to(logits.dtype)
+    if kind == "mse":
+        return F.mse_loss(logits, labels)
+    if kind == "bce":
+        return F.binary_cross_entropy_with_logits(logits, labels, reduction="sum") / len(logits)
+    return F.kl_div(logits.log_softmax(dim=1), labels, reduction="batchmean")
+
+
+def token_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """Mean cross-entropy over the labelled tokens, and zero if there is none."""
+    logits, labels = widened(logits).flatten(0, -2), labels.flatten()
+    total = F.cross_entropy(logits, labels, ignore_index=IGNORED, reduction="sum")
+    return total / (labels != IGNORED).sum().clamp(min=1)
+
+
+class CaptionLoss(nn.Module):
+    """KL divergence from smoothed targets. After `drop_worst_after` calls it leaves out the worst rows."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.label_smoothing = getattr(config, "label_smoothing", 0)
+        self.drop_worst_ratio = getattr(config, "drop_worst_ratio", 0)
+        self.drop_worst_after = getattr(config, "drop_worst_after", 0)
+        self.iter = 0
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        self.iter += 1
+        log_probs = widened(logits).log_softmax(dim=1)
+        hit = log_probs.gather(1, target[:, None]).squeeze(1)
+        losses, smoothing = -hit, self.label_smoothing
+        if smoothing:  # in closed form, with no (rows, vocabulary) targets
+            kept, other = 1 - smoothing, smoothing / (logits.shape[1] - 1)
+            entropy = -smoothing * math.log(other) - (kept * math.log(kept) if kept else 0)
+            losses = -entropy - (kept - other) * hit - other * log_probs.sum(dim=1)
+        if self.drop_worst_ratio > 0 and self.iter > self.drop_worst_after and len(losses) > 1:
+            count = max(1, int(len(losses) * (1 - self.drop_worst_ratio)))
+            losses = losses.topk(count, largest=False).values
+        return losses.sum() / max(1, len(losses))

@@ -1,0 +1,126 @@
+"""BERT's WordPiece tokenizer with the 2019 interface of Oscar's scripts, on the tokenizers library."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+
+from vitfast.io._checkpoints import staged_folder
+from vitfast.oscar._files import PathLike, find_file, read_json, read_text, require_file, write_json
+
+_SPECIAL = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
+_CLEAN_UPS = {  # applied in order
+    **{f" {mark}": mark for mark in ".?!,"},
+    " ' ": "'",
+    " n't": "n't",
+    " 'm": "'m",
+    " do not": " don't",
+    **{f" {ending}": ending for ending in ("'s", "'ve", "'re")},
+}
+
+
+class BertTokenizer:
+    """`vocab_file` is a vocab.txt, with a token on each line, or a tokenizer.json of transformers."""
+
+    unk_token, sep_token, pad_token, cls_token, mask_token = _SPECIAL.values()
+
+    def __init__(self, vocab_file: PathLike, do_lower_case: bool = True) -> None:
+        if Path(vocab_file).suffix == ".json":
+            vocab = read_json(vocab_file)["model"]["vocab"]
+            tokens = sorted(vocab, key=vocab.get)
+        else:
+            tokens = read_text(vocab_file).removesuffix("\n").split("\n")
+        self.do_lower_case = do_lower_case
+        self.ids_to_tokens = dict(enumerate(tokens))
+        self.vocab = {token: index for index, token in enumerate(tokens)}
+        self.added_tokens_encoder: dict[str, int] = {}
+        if absent := [token for token in self.all_special_tokens if token not in self.vocab]:
+            raise ValueError(f"{vocab_file} is no BERT vocabulary: it lacks {', '.join(absent)}")
+        self.all_special_ids = [self.vocab[token] for token in self.all_special_tokens]
+        self.unk_token_id, self.sep_token_id, self.pad_token_id, self.cls_token_id, self.mask_token_id = (
+            self.all_special_ids
+        )
+        self._backend = Tokenizer(models.WordPiece(self.vocab, unk_token=self.unk_token))
+        self._backend.normalizer = normalizers.BertNormalizer(lowercase=do_lower_case)
+        self._backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        self._backend.add_special_tokens(self.all_special_tokens)
+
+    @classmethod
+    def from_pretrained(
+        cls, name: PathLike, do_lower_case: bool | None = None, cache_dir: PathLike | None = None
+    ) -> Self:
+        """From a folder, a vocabulary file or a Hugging Face name."""
+
+        def beside(file: str) -> dict[str, Any]:
+            found = None if Path(name).is_file() else find_file(name, file, cache_dir=cache_dir)
+            return {} if found is None else read_json(found)
+
+        vocab_file = require_file(name, "vocab.txt", "tokenizer.json", cache_dir=cache_dir)
+        if do_lower_case is None:
+            do_lower_case = beside("tokenizer_config.json").get("do_lower_case", True)
+        tokenizer, added = cls(vocab_file, do_lower_case), beside("added_tokens.json")
+        tokenizer.add_tokens(sorted(added, key=added.__getitem__))
+        return tokenizer
+
+    def save_pretrained(self, save_directory: PathLike) -> None:
+        lines = "".join(f"{self.ids_to_tokens[index]}\n" for index in range(self.vocab_size))
+        with staged_folder(save_directory) as stage:
+            (stage / "vocab.txt").write_text(lines, encoding="utf-8")
+            write_json(stage / "added_tokens.json", self.added_tokens_encoder)
+            write_json(stage / "special_tokens_map.json", _SPECIAL)
+            write_json(stage / "tokenizer_config.json", {"do_lower_case": self.do_lower_case})
+
+    @property
+    def all_special_tokens(self) -> list[str]:
+        return list(_SPECIAL.values())
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self) - len(self.added_tokens_encoder)
+
+    def __len__(self) -> int:
+        return len(self.ids_to_tokens)
+
+    def add_tokens(self, new_tokens: Iterable[str]) -> int:
+        known = self.vocab.keys() | self.added_tokens_encoder.keys()
+        fresh = [token for token in dict.fromkeys(new_tokens) if token not in known]
+        self._backend.add_tokens(fresh)
+        for index, token in enumerate(fresh, len(self)):
+            self.added_tokens_encoder[token], self.ids_to_tokens[index] = index, token
+        return len(fresh)
+
+    def encode(self, text: str) -> list[int]:
+        """The pieces' ids, with no [CLS] or [SEP] around them."""
+        return self._backend.encode(text).ids
+
+    def tokenize(self, text: str) -> list[str]:
+        return self.convert_ids_to_tokens(self.encode(text))
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        if isinstance(tokens, str):
+            return self.vocab.get(tokens, self.added_tokens_encoder.get(tokens, self.unk_token_id))
+        return [self.convert_tokens_to_ids(token) for token in tokens]
+
+    def convert_ids_to_tokens(self, ids: int | Iterable[int], skip_special_tokens: bool = False) -> Any:
+        if isinstance(ids, int):
+            return self._convert_id_to_token(ids)
+        skipped = self.all_special_ids if skip_special_tokens else ()
+        return [self._convert_id_to_token(index) for index in map(int, ids) if index not in skipped]
+
+    def _convert_id_to_token(self, index: int) -> str:  # the captioning script calls it
+        return self.ids_to_tokens.get(index, self.unk_token)
+
+    def convert_tokens_to_string(self, tokens: Iterable[str]) -> str:
+        return " ".join(tokens).replace(" ##", "").strip()
+
+    def decode(
+        self,
+        token_ids: Iterable[int],
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool = True,
+    ) -> str:
+        text = self.convert_tokens_to_string(self.convert_ids_to_tokens(token_ids, skip_special_tokens))
+        for spaced, joined in _CLEAN_UPS.items() if clean_up_tokenization_spaces else ():
+            text = text.replace(spaced, joined)
+        return text
