@@ -1,0 +1,147 @@
+"""A detector's files: its weights, its settings, and the names of its classes and attributes."""
+
+import json
+import os
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from vitfast.io._checkpoints import staged_folder
+from vitfast.vinvl._config import Config, load_config
+
+VERSION = 1
+WHAT_TO_GET = (
+    "The detector is a folder or Hugging Face name that holds vinvl_vg_x152c4.pth and "
+    "VG-SGG-dicts-vgoi6-clipped.json (michelecafagna26/vinvl_vg_x152c4 is a community copy), "
+    "or a folder that `vitfast vinvl train` wrote"
+)
+_BOX_STAGE, _ATTRIBUTE_STAGE = "roi_heads.box.feature_extractor.", "attribute.feature_extractor."
+
+
+class LabelMap(NamedTuple):
+    """Names by id. Id 0 is the background, or no attribute."""
+
+    classes: dict[int, str]
+    attributes: dict[int, str]
+
+    @classmethod
+    def read(cls, path: Path) -> "LabelMap":
+        tree = read_json(path)
+        try:
+            tables = tree["label_to_idx"], tree.get("attribute_to_idx", {})
+            return cls(*({int(i): name for name, i in table.items() if int(i)} for table in tables))
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise ValueError(f"{path}: expected label_to_idx, which gives each class name its id") from error
+
+    def write(self, path: Path) -> None:
+        tree: dict[str, Any] = {}
+        for kind, names in zip(("label", "attribute"), self, strict=True):
+            tree |= {f"{kind}_to_idx": {name: i for i, name in names.items()}, f"idx_to_{kind}": names}
+        path.write_text(json.dumps(tree, indent=1) + "\n")
+
+
+def read_json(path: str | os.PathLike[str]) -> Any:
+    try:
+        return json.loads(Path(path).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: not JSON ({error})") from error
+
+
+def local_copy(name: str | os.PathLike[str], patterns: list[str], advice: str) -> Path:
+    """`name` if it exists here, or else the matching files of that Hugging Face repository."""
+    if (path := Path(name)).exists():
+        return path
+    if not isinstance(name, str) or name.count("/") != 1 or name.startswith((".", "/", "~")):
+        raise FileNotFoundError(f"{name}: no such file or folder. {advice}")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except (OSError, ValueError) as error:
+        raise OSError(
+            f"{name} is no folder, and did not download ({type(error).__name__}). {advice}"
+        ) from error
+
+
+def only_file(folder: Path, *patterns: str) -> Path | None:
+    """The file that matches the first pattern that any does."""
+    for pattern in patterns:
+        found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+        if len(found) > 1:
+            raise ValueError(f"{folder} holds both {found[0].name} and {found[1].name}; keep one")
+        if found:
+            return found[0]
+    return None
+
+
+def find(
+    name: str | os.PathLike[str], overrides: Mapping[str, Any] | None
+) -> tuple[Config, Path, LabelMap | None]:
+    path = local_copy(name, ["*.safetensors", "*.pth", "*.json", "*.yaml"], WHAT_TO_GET)
+    folder = path if path.is_dir() else path.parent
+    weights = only_file(folder, "model.safetensors", "*.pth") if path.is_dir() else path
+    if weights is None:
+        raise FileNotFoundError(f"{name} holds no model.safetensors or .pth file. {WHAT_TO_GET}")
+    cfg = load_config(only_file(folder, "config.json", "config.y*ml", "*c4*.y*ml"), overrides)
+    if (version := cfg.pop("VITFAST_FORMAT", VERSION)) != VERSION:
+        raise ValueError(f"{name} has format version {version}; this vitfast reads {VERSION}")
+    names = only_file(folder, "labelmap.json", "*dicts*.json")
+    return cfg, weights, LabelMap.read(names) if names else None
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """The tensors of a safetensors file or a PyTorch one, which is read without running any of its code."""
+    try:
+        state: Any = (
+            load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        )
+        return {
+            key.removeprefix("module."): value.detach() for key, value in state.get("model", state).items()
+        }
+    except pickle.UnpicklingError as error:
+        raise ValueError(f"{path} is not a checkpoint of tensors and plain values alone") from error
+    except (SafetensorError, RuntimeError, EOFError, AttributeError, LookupError) as error:
+        raise ValueError(f"{path} is damaged, or is no checkpoint ({error!s:.200})") from error
+
+
+def load_weights(model: nn.Module, path: Path, optional: dict[str, Tensor]) -> None:
+    """Fill all of `model`. As in the original, a key takes the stored name that is its longest suffix."""
+    stored, state, faults = optional | read_weights(path), {}, []
+    for key, empty in model.state_dict().items():
+        parts = key.split(".")
+        names = [".".join(parts[start:]) for start in range(len(parts))]
+        names.insert(1, key.replace(_ATTRIBUTE_STAGE, _BOX_STAGE))
+        if (name := next((name for name in names if name in stored), None)) is None:
+            faults.append(f"{key} is missing")
+        elif stored[name].shape != empty.shape:
+            faults.append(f"{key} is {tuple(stored[name].shape)}, not {tuple(empty.shape)}")
+        else:
+            state[key] = stored[name].to(empty.dtype)
+    if faults:
+        listed = "; ".join(faults[:3]) + (f"; and {len(faults) - 3} more" if len(faults) > 3 else "")
+        raise ValueError(f"{path} does not fit the detector's settings: {listed}")
+    if unused := [k for k in stored if k.startswith("backbone.") and k.endswith("weight") and k not in state]:
+        raise ValueError(f"{path} is a deeper network than the settings describe: it has {unused[0]}")
+    model.load_state_dict(state, assign=True)
+
+
+def save(
+    folder: str | os.PathLike[str], cfg: Config, state: dict[str, Tensor], names: LabelMap | None
+) -> None:
+    if cfg.MODEL.ROI_ATTRIBUTE_HEAD.SHARE_BOX_FEATURE_EXTRACTOR:
+        state = {key: value for key, value in state.items() if not key.startswith(_ATTRIBUTE_STAGE)}
+    with staged_folder(folder) as stage:
+        try:
+            save_file({key: value.contiguous() for key, value in state.items()}, stage / "model.safetensors")
+        except SafetensorError as error:
+            raise OSError(f"{folder}: could not write the weights ({error})") from error
+        settings = json.dumps({"VITFAST_FORMAT": VERSION, **cfg}, indent=1, default=str)
+        (stage / "config.json").write_text(settings + "\n")
+        if names is not None:
+            names.write(stage / "labelmap.json")

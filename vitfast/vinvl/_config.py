@@ -1,0 +1,256 @@
+"""The detector's settings, under the names and with the defaults of scene_graph_benchmark."""
+
+import ast
+import copy
+import difflib
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vitfast.ops._nms.conventions import CONVENTIONS
+
+BLOCKS = {"R-50-C4": (3, 4, 6), "R-101-C4": (3, 4, 23), "R-152-C4": (3, 8, 36)}
+STRIDE = 16
+
+_DEFAULTS = {
+    "MODEL": {
+        "ATTRIBUTE_ON": False,
+        "CLS_AGNOSTIC_BBOX_REG": False,
+        "NMS_CONVENTION": "torchvision",
+        "BACKBONE": {"CONV_BODY": "R-50-C4", "FREEZE_CONV_BODY_AT": 2},
+        "RESNETS": {
+            "NUM_GROUPS": 1,
+            "WIDTH_PER_GROUP": 64,
+            "STRIDE_IN_1X1": True,
+            "STEM_OUT_CHANNELS": 64,
+            "RES2_OUT_CHANNELS": 256,
+            "RES5_DILATION": 1,
+        },
+        "RPN": {
+            "ANCHOR_SIZES": (32.0, 64.0, 128.0, 256.0, 512.0),
+            "ASPECT_RATIOS": (0.5, 1.0, 2.0),
+            "STRADDLE_THRESH": 0.0,
+            "FG_IOU_THRESHOLD": 0.7,
+            "BG_IOU_THRESHOLD": 0.3,
+            "BATCH_SIZE_PER_IMAGE": 256,
+            "POSITIVE_FRACTION": 0.5,
+            "PRE_NMS_TOP_N_TRAIN": 12000,
+            "POST_NMS_TOP_N_TRAIN": 2000,
+            "PRE_NMS_TOP_N_TEST": 6000,
+            "POST_NMS_TOP_N_TEST": 1000,
+            "NMS_THRESH": 0.7,
+            "MIN_SIZE": 0.0,
+            "FORCE_BOXES": False,
+        },
+        "ROI_HEADS": {
+            "FG_IOU_THRESHOLD": 0.5,
+            "BG_IOU_THRESHOLD": 0.5,
+            "BBOX_REG_WEIGHTS": (10.0, 10.0, 5.0, 5.0),
+            "BATCH_SIZE_PER_IMAGE": 512,
+            "POSITIVE_FRACTION": 0.25,
+            "SCORE_THRESH": 0.05,
+            "NMS": 0.5,
+            "DETECTIONS_PER_IMG": 100,
+            "MIN_DETECTIONS_PER_IMG": 0,
+            "NMS_FILTER": 0,
+        },
+        "ROI_BOX_HEAD": {
+            "NUM_CLASSES": 81,
+            "POOLER_RESOLUTION": 14,
+            "POOLER_SAMPLING_RATIO": 0,
+            "FORCE_BOXES": False,
+        },
+        "ROI_ATTRIBUTE_HEAD": {
+            "SHARE_BOX_FEATURE_EXTRACTOR": True,
+            "NUM_ATTRIBUTES": 401,
+            "CLS_EMD_DIM": 256,
+            "ATTR_EMD_DIM": 512,
+            "MAX_NUM_ATTR_PER_IMG": 100,
+            "MAX_NUM_ATTR_PER_OBJ": 16,
+            "POSTPROCESS_ATTRIBUTES_THRESHOLD": 0.0,
+            "LOSS_WEIGHT": 0.5,
+        },
+    },
+    "INPUT": {
+        "MIN_SIZE_TRAIN": (800,),
+        "MAX_SIZE_TRAIN": 1333,
+        "MIN_SIZE_TEST": 800,
+        "MAX_SIZE_TEST": 1333,
+        "PIXEL_MEAN": (102.9801, 115.9465, 122.7717),
+        "PIXEL_STD": (1.0, 1.0, 1.0),
+        "TO_BGR255": True,
+        "HORIZONTAL_FLIP_PROB_TRAIN": 0.5,
+    },
+    "DATALOADER": {"SIZE_DIVISIBILITY": 0},
+    "TEST": {"OUTPUT_FEATURE": False, "IGNORE_BOX_REGRESSION": False},
+}
+
+# Where the released detector departs from the defaults.
+X152C4 = {
+    "MODEL.ATTRIBUTE_ON": True,
+    "MODEL.BACKBONE.CONV_BODY": "R-152-C4",
+    "MODEL.RESNETS.NUM_GROUPS": 32,
+    "MODEL.RESNETS.WIDTH_PER_GROUP": 8,
+    "MODEL.RESNETS.STRIDE_IN_1X1": False,
+    "MODEL.RPN.POST_NMS_TOP_N_TEST": 300,
+    "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 384,
+    "MODEL.ROI_HEADS.POSITIVE_FRACTION": 0.5,
+    "MODEL.ROI_HEADS.SCORE_THRESH": 0.2,
+    "MODEL.ROI_HEADS.MIN_DETECTIONS_PER_IMG": 10,
+    "MODEL.ROI_BOX_HEAD.NUM_CLASSES": 1595,
+    "MODEL.ROI_ATTRIBUTE_HEAD.NUM_ATTRIBUTES": 525,
+    "MODEL.ROI_ATTRIBUTE_HEAD.POSTPROCESS_ATTRIBUTES_THRESHOLD": 0.05,
+    "INPUT.MIN_SIZE_TEST": 600,
+    "INPUT.MAX_SIZE_TEST": 1000,
+    "INPUT.PIXEL_MEAN": (103.530, 116.280, 123.675),
+}
+
+# Other values of these keys select networks that are not built here.
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "MODEL.META_ARCHITECTURE": ("AttrRCNN", "GeneralizedRCNN"),
+    "MODEL.NMS_CONVENTION": CONVENTIONS,
+    "MODEL.BACKBONE.CONV_BODY": tuple(BLOCKS),
+    "MODEL.RESNETS.TRANS_FUNC": ("BottleneckWithFixedBatchNorm",),
+    "MODEL.RESNETS.STEM_FUNC": ("StemWithFixedBatchNorm",),
+    "MODEL.RESNETS.STAGE_WITH_DCN": ((False,) * 4,),
+    "MODEL.RPN.ANCHOR_STRIDE": ((STRIDE,),),
+    "MODEL.RPN.RPN_HEAD": ("SingleConvRPNHead",),
+    "MODEL.ROI_HEADS.NMS_FILTER": (0, 1, 2),
+    "MODEL.ROI_BOX_HEAD.FEATURE_EXTRACTOR": ("ResNet50Conv5ROIFeatureExtractor",),
+    "MODEL.ROI_BOX_HEAD.PREDICTOR": ("FastRCNNPredictor",),
+    "MODEL.ROI_BOX_HEAD.POOLER_SCALES": ((1 / STRIDE,),),
+    **dict.fromkeys(("MODEL.RPN.USE_FPN", "MODEL.ROI_HEADS.USE_FPN", "TEST.BBOX_AUG.ENABLED"), (False,)),
+    **{f"MODEL.{part}_ON": (False,) for part in ("MASK", "KEYPOINT", "RETINANET", "RELATION")},
+    "MODEL.RPN_ONLY": (False,),
+    "TEST.OUTPUT_ATTRIBUTE_FEATURE": (False,),
+}
+_SCRIPT_KEYS = ("MODEL.WEIGHT", "MODEL.DEVICE", "SOLVER.", "TEST.", "DATA", "OUTPUT_DIR")
+_SHARES = ("THRESHOLD", "NMS_THRESH", "SCORE_THRESH", "FRACTION", ".NMS", "PROB_TRAIN")
+_MAY_BE_ZERO = (
+    *("_AT", ".MIN_SIZE", "MIN_DETECTIONS_PER_IMG", "NMS_FILTER", "SAMPLING_RATIO"),
+    *("ATTR_PER_IMG", "LOSS_WEIGHT", "PIXEL_MEAN", "DIVISIBILITY"),
+)
+_LENGTHS = {"MODEL.ROI_HEADS.BBOX_REG_WEIGHTS": 4, "INPUT.PIXEL_MEAN": 3, "INPUT.PIXEL_STD": 3}
+_MOST_KEYS = 10_000  # yaml's aliases let a small file nest without end
+
+
+class Config(dict[str, Any]):
+    """Nested settings, read and set as attributes: `cfg.MODEL.RPN.NMS_THRESH`."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+def load_config(
+    path: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None
+) -> Config:
+    """The settings in one of the original's yaml files, or in JSON of the same nesting.
+
+    Args:
+        path: None gives the settings of the released X152-C4.
+        overrides: by dotted key, such as `{"MODEL.ROI_HEADS.NMS_FILTER": 1}`.
+    """
+    if path is None:
+        return make_config(X152C4, overrides)
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+        tree = json.loads(text) if text.lstrip().startswith("{") else yaml.safe_load(text.expandtabs(4))
+        if not isinstance(tree, dict) or "MODEL" not in {str(key).upper() for key in tree}:
+            raise ValueError("expected a detector's settings, with a MODEL section")
+        cfg = make_config(tree)
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"{path}: {error}") from error
+    return make_config(cfg, overrides)
+
+
+def make_config(tree: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Config:
+    """A checked copy of `tree`, with defaults filled in. Keys that the detector never reads are kept."""
+    defaults, given = _flatten(_DEFAULTS), _flatten(tree)
+    for key, value in _flatten(overrides or {}).items():
+        if not (key in defaults or key in given or key in _CHOICES or key.startswith(_SCRIPT_KEYS)):
+            close = difflib.get_close_matches(key, defaults, 1, 0.3)
+            raise ValueError(f"there is no setting {key}" + (f"; did you mean {close[0]}?" if close else ""))
+        given[key] = value
+    cfg = Config()
+    for key, value in (defaults | given).items():
+        value = _checked(key, _parsed(value), defaults[key]) if key in defaults else _parsed(value)
+        if value not in _CHOICES.get(key, (value,)):
+            raise ValueError(f"{key} must be {' or '.join(map(repr, _CHOICES[key]))}, not {value!r}")
+        if key not in defaults and key not in _CHOICES:
+            _refuse_misspelling(key, defaults)
+        *sections, name = key.split(".")
+        node = cfg
+        for section in sections:
+            node = node.setdefault(section, Config())
+            if not isinstance(node, Config):
+                raise ValueError(f"{key}: {section} is a value, not a section")
+        if not isinstance(node.get(name), Config):
+            node[name] = copy.deepcopy(value)
+        elif value is not None:
+            raise ValueError(f"{key} is a section, so it cannot be {value!r}")
+    return cfg
+
+
+def _flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
+    def leaves(node: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, value in node.items():
+            key = prefix + str(name).strip().upper()
+            yield from leaves(value, key + ".") if isinstance(value, Mapping) else [(key, value)]
+
+    flat = {}
+    for count, (key, value) in enumerate(leaves(tree, "")):
+        if count == _MOST_KEYS:
+            raise ValueError(f"more than {_MOST_KEYS} settings")
+        flat[key] = value
+    return flat
+
+
+def _parsed(value: Any) -> Any:
+    """The original's files hold Python literals, such as `(32, 64)`, which yaml reads as text."""
+    if isinstance(value, str):
+        try:
+            value = ast.literal_eval(value.strip())
+        except (ValueError, SyntaxError):
+            return {"true": True, "false": False}.get(value.strip().lower(), value)
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _checked(key: str, value: Any, default: Any) -> Any:
+    if isinstance(default, tuple):
+        values = value if isinstance(value, tuple) else (value,)
+        if not values or len(values) != _LENGTHS.get(key, len(values)):
+            raise ValueError(f"{key} must hold {_LENGTHS.get(key, 'some')} numbers, not {value!r}")
+        return tuple(_checked(key, item, default[0]) for item in values)
+    kinds, wanted = {
+        bool: ((bool,), "True or False"),
+        int: ((int,), "a whole number"),
+        float: ((int, float), "a number"),
+        str: ((str,), "text"),
+    }[type(default)]
+    if type(value) not in kinds:
+        raise ValueError(f"{key} must be {wanted}, not {value!r}")
+    if isinstance(value, (bool, str)) or key.endswith("STRADDLE_THRESH"):
+        return value
+    if key.endswith(_SHARES):
+        if not 0 <= value <= 1:
+            raise ValueError(f"{key} must be from 0 to 1, not {value}")
+    elif not 0 <= value < math.inf or (value == 0 and not key.endswith(_MAY_BE_ZERO)):
+        raise ValueError(f"{key} must be finite and positive, not {value}")
+    return value
+
+
+def _refuse_misspelling(key: str, defaults: Mapping[str, Any]) -> None:
+    """A setting that is silently ignored changes the features without a trace."""
+    if ".FPN_" not in key and (close := difflib.get_close_matches(key, defaults, 1, 0.94)):
+        raise ValueError(f"there is no setting {key}; did you mean {close[0]}?")

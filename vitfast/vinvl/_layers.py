@@ -1,0 +1,102 @@
+"""Convolutions with their frozen batch norms folded in, and what keeps box arithmetic in float32."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vitfast.nn._modules import is_plain
+
+Layer = Callable[[Tensor], Tensor]
+
+
+class WideBuffers(nn.Module):
+    """Its buffers stay float32 when the model is cast to 16 bits, which cannot hold an anchor's corners."""
+
+    def _apply(self, fn: Layer, recurse: bool = True) -> Self:
+        def keep_wide(buffer: Tensor) -> Tensor:
+            changed = fn(buffer)
+            return buffer.to(changed.device) if changed.element_size() < 4 else changed
+
+        return super()._apply(keep_wide, recurse)
+
+
+class FrozenBatchNorm2d(WideBuffers):
+    """A fixed scale and shift per channel. As in the original, the variance gets no epsilon."""
+
+    weight: Tensor
+    bias: Tensor
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, channels: int, gain: float = 1.0) -> None:
+        super().__init__()
+        for name, value in {"weight": gain, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}.items():
+            self.register_buffer(name, torch.full((channels,), value))
+        self.only_shifts = False  # set by `absorb_scale`
+
+    def scale_and_shift(self) -> tuple[Tensor, Tensor]:
+        scale = self.weight * self.running_var.rsqrt()
+        return scale, self.bias - self.running_mean * scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        scale, shift = self.scale_and_shift()
+        return torch.addcmul(shift[:, None, None], x, scale[:, None, None]).to(x.dtype)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self.only_shifts = False
+        super()._load_from_state_dict(*args)
+
+
+@dataclass
+class Folded:
+    """A convolution and the batch norm after it, as one convolution with a bias."""
+
+    weight: Tensor
+    bias: Tensor
+    conv: nn.Conv2d
+
+    def __call__(self, x: Tensor) -> Tensor:
+        conv = self.conv
+        return F.conv2d(x, self.weight, self.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+
+
+def fold(conv: nn.Module, norm: nn.Module) -> Layer:
+    """Gradients flow through the folded weight. Modules that the user changed are called as they are."""
+    if not (is_plain(conv, nn.Conv2d) and is_plain(norm, FrozenBatchNorm2d) and conv.bias is None):
+        return lambda x: norm(conv(x))
+    if norm.only_shifts:
+        return Folded(conv.weight, norm.bias.to(conv.weight.dtype), conv)
+    scale, shift = norm.scale_and_shift()
+    dtype = conv.weight.dtype
+    return Folded((conv.weight * scale.view(-1, 1, 1, 1)).to(dtype), shift.to(dtype), conv)
+
+
+@torch.no_grad()
+def absorb_scale(conv: nn.Module, norm: nn.Module) -> None:
+    """Fold for good. The pair still computes the same function, so its `state_dict` stays valid."""
+    if isinstance(folded := fold(conv, norm), Folded) and isinstance(norm, FrozenBatchNorm2d):
+        folded.conv.weight.data = folded.weight.contiguous(memory_format=torch.channels_last)
+        norm.bias.copy_(norm.scale_and_shift()[1])
+        norm.weight.fill_(1), norm.running_mean.fill_(0), norm.running_var.fill_(1)
+        norm.only_shifts = True
+
+
+def in_dtype_of(module: nn.Module, x: Tensor) -> Tensor:
+    return x.to(next((param.dtype for param in module.parameters() if param.is_floating_point()), x.dtype))
+
+
+def precisely(layer: nn.Module, x: Tensor) -> Tensor:
+    """A small output layer, outside autocast: its scores rank boxes, and its deltas become pixels."""
+    with torch.autocast(x.device.type, enabled=False):
+        return layer(in_dtype_of(layer, x)).float()
+
+
+def normal(layer: nn.Conv2d | nn.Linear, std: float) -> Any:
+    nn.init.normal_(layer.weight, std=std)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer

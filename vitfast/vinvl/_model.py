@@ -1,0 +1,152 @@
+"""The detector: a C4 Faster R-CNN with an attribute head."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from vitfast.vinvl import _checkpoints, _filters, _losses
+from vitfast.vinvl._boxes import BoxList
+from vitfast.vinvl._checkpoints import LabelMap
+from vitfast.vinvl._config import make_config
+from vitfast.vinvl._heads import AttributePredictor, BoxPredictor, Head, RegionFeatures
+from vitfast.vinvl._inputs import as_batch, checked_targets
+from vitfast.vinvl._layers import absorb_scale
+from vitfast.vinvl._proposals import ProposalNetwork, propose
+from vitfast.vinvl._resnet import Bottleneck, Stem, make_backbone, stage_width
+
+
+class AttrRCNN(nn.Module):
+    """scene_graph_benchmark's `AttrRCNN`, with its `state_dict`.
+
+    Attributes:
+        cfg: a copy of the settings. Thresholds, counts and switches are read from it at each call.
+        label_map: the names of its classes and attributes, if they came with the weights.
+    """
+
+    def __init__(self, cfg: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.cfg = settings = make_config(cfg)
+        self.label_map: LabelMap | None = None
+        if settings.MODEL.ROI_BOX_HEAD.NUM_CLASSES < 2:
+            raise ValueError("MODEL.ROI_BOX_HEAD.NUM_CLASSES counts the background, so it must be at least 2")
+        self.backbone = make_backbone(settings)
+        self.rpn = ProposalNetwork(settings, stage_width(settings, 3))
+        regions = RegionFeatures(settings)
+        self.roi_heads: Any = nn.ModuleDict({"box": Head(regions, BoxPredictor(settings, regions.width))})
+        if settings.MODEL.ATTRIBUTE_ON:
+            shared = settings.MODEL.ROI_ATTRIBUTE_HEAD.SHARE_BOX_FEATURE_EXTRACTOR
+            predictor = AttributePredictor(settings, regions.width)
+            self.attribute = Head(regions if shared else RegionFeatures(settings), predictor)
+
+    @classmethod
+    def from_pretrained(
+        cls, name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+    ) -> Self:
+        """A detector in eval mode, from a folder, a weights file or a Hugging Face name.
+
+        Without a settings file beside them, the weights are taken for the released X152-C4's.
+        A file that would leave any weight random is refused.
+        """
+        cfg, weights, label_map = _checkpoints.find(name, overrides)
+        with torch.device("meta"):
+            model = cls(cfg)
+        anchors = ProposalNetwork(cfg, 1).anchor_generator.state_dict(prefix="rpn.anchor_generator.")
+        _checkpoints.load_weights(model, weights, anchors)
+        model.label_map = label_map
+        return model.eval()
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write config.json, model.safetensors and, if the names are known, labelmap.json."""
+        _checkpoints.save(folder, self.cfg, self.state_dict(), self.label_map)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def forward(self, images: Any, targets: Sequence[BoxList] | None = None) -> Any:
+        """In eval mode a `BoxList` for each image; in training mode a dict of losses.
+
+        Args:
+            images: a normalised (3,H,W) tensor, a list of them or a batch.
+            targets: for training, or as the boxes to describe under `MODEL.RPN.FORCE_BOXES`.
+        """
+        cfg, device = self.cfg, self.device
+        batch, sizes = as_batch(images, cfg.DATALOADER.SIZE_DIVISIBILITY, device)
+        given = []
+        if self.training or cfg.MODEL.RPN.FORCE_BOXES:
+            given = [target.to(device) for target in checked_targets(cfg, targets, sizes, self.training)]
+        features, limits = self.backbone(batch), torch.tensor(sizes, dtype=torch.float32, device=device)
+        losses = {}
+        if cfg.MODEL.RPN.FORCE_BOXES:
+            proposals = [target.bbox[:0] if self.training else target.bbox for target in given]
+        else:
+            anchors, logits, deltas = self.rpn(features)
+            proposals = propose(cfg, anchors, logits, deltas, limits, self.training)
+            if self.training:
+                losses = _losses.proposal_losses(cfg, anchors, logits, deltas, limits, given)
+            else:
+                _refuse_overflow(logits)
+        if self.training:
+            return self._head_losses(features, proposals, given) | losses
+        return self._detect(features, proposals, sizes)
+
+    def _head_losses(
+        self, features: Tensor, proposals: list[Tensor], targets: list[BoxList]
+    ) -> dict[str, Tensor]:
+        box = self.roi_heads.box
+        batch = _losses.sample_regions(self.cfg, proposals, targets)
+        pooled = box.feature_extractor(features, batch.boxes)
+        losses = _losses.box_losses(batch, *box.predictor(pooled))
+        if self.cfg.MODEL.ATTRIBUTE_ON:
+            pooled = pooled[batch.positives]
+            if self.attribute.feature_extractor is not box.feature_extractor:
+                labels = batch.labels.split([len(boxes) for boxes in batch.boxes])
+                positives = [boxes[own > 0] for boxes, own in zip(batch.boxes, labels, strict=True)]
+                pooled = self.attribute.feature_extractor(features, positives)
+            logits = self.attribute.predictor(pooled, batch.labels[batch.positives])
+            losses["loss_attribute"] = _losses.attribute_loss(self.cfg, batch, logits)
+        return losses
+
+    def _detect(
+        self, features: Tensor, proposals: list[Tensor], sizes: list[tuple[int, int]]
+    ) -> list[BoxList]:
+        cfg, box = self.cfg, self.roi_heads.box
+        pooled = box.feature_extractor(features, proposals)
+        regress = not (cfg.TEST.IGNORE_BOX_REGRESSION or cfg.MODEL.ROI_BOX_HEAD.FORCE_BOXES)
+        logits, deltas = box.predictor(pooled, regress)
+        _refuse_overflow(logits)
+        results, rows = _filters.detections(cfg, logits, deltas, pooled, proposals, sizes)
+        if not cfg.MODEL.ATTRIBUTE_ON:
+            return results
+        boxes = [result.bbox for result in results]
+        unmoved = torch.equal(torch.cat(boxes), torch.cat(proposals)[rows])
+        if unmoved and self.attribute.feature_extractor is box.feature_extractor:
+            pooled = pooled[rows]
+        else:
+            pooled = self.attribute.feature_extractor(features, boxes)
+        logits = self.attribute.predictor(
+            pooled, torch.cat([result.get_field("labels") for result in results])
+        )
+        for result, own in zip(results, logits.split([len(result) for result in results]), strict=True):
+            scores, labels = _filters.top_attributes(cfg, own)
+            result.extra_fields.update(attr_labels=labels, attr_scores=scores)
+        return results
+
+    def _freeze(self, dtype: torch.dtype | None = None) -> Self:
+        """For inference: fold the norms for good, then round all but the small output layers to `dtype`."""
+        for module in self.modules():
+            if isinstance(module, (Stem, Bottleneck)):
+                for conv, norm in module.pairs():
+                    absorb_scale(conv, norm)
+                module.to(dtype=dtype)
+        self.rpn.head.conv.to(dtype=dtype, memory_format=torch.channels_last)
+        return self.eval().requires_grad_(False)
+
+
+def _refuse_overflow(logits: Tensor) -> None:
+    """NaN would fail every threshold, and pass for a picture with nothing in it."""
+    if not logits.isfinite().all():
+        raise ValueError("the detector's scores are not finite: check its input and weights, or use float32")
