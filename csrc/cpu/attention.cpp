@@ -11,7 +11,8 @@ namespace {
 template <class Format>
 class Forward : AttentionTiles<Format> {
   using Tiles = AttentionTiles<Format>;
-  using Tiles::dropout_, Tiles::head_, Tiles::problem_, Tiles::q_, Tiles::scores_, Tiles::width_;
+  using Tiles::dropout_, Tiles::head_, Tiles::problem_, Tiles::product, Tiles::q_, Tiles::scores_,
+      Tiles::width_;
 
  public:
   // `splits` tasks share each head's query blocks.
@@ -22,13 +23,16 @@ class Forward : AttentionTiles<Format> {
         v_words_(word_scratch<Format>(capacity, width_)),
         p_words_(word_scratch<Format>(kKeyTile, kQueryBlock)) {}
 
-  void operator()(int64_t task) {
+  void operator()(int64_t task, int64_t upcoming) {
     const Head head = head_at(problem_, task / splits_);
     const int64_t start = task % splits_ * kQueryBlock;
     if (start >= head.queries) return;
     this->gather_keys(head);
+    this->prefetch_task(splits_ == 1 ? upcoming : -1);
     const Matrix v = Format::pair_rows(this->v_, this->visible_, width_, v_words_);
     for (int64_t first = start; first < head.queries; first += splits_ * kQueryBlock) {
+      this->prefetch_block(problem_.q, first + splits_ * kQueryBlock);
+      this->prefetch_block(problem_.out, first);
       attend(v, first, std::min(kQueryBlock, head.queries - first));
     }
   }
@@ -36,15 +40,19 @@ class Forward : AttentionTiles<Format> {
  private:
   void attend(Matrix v, int64_t first, int64_t queries) {
     q_.gather(problem_.q, head_, first, queries);
-    fill(out_, width_, queries);
+    Into into = Into::overwrite;
     std::fill_n(largest_, kQueryBlock, -INFINITY);
     std::fill_n(total_, kQueryBlock, 0.0f);
     this->for_each_tile(first, queries, [&](int64_t first_key, int64_t keys) {
-      for (int64_t lane = 0; lane < queries; lane += kLanes) softmax(first, lane, first_key, keys);
+      for (int64_t lane = 0; lane < queries; lane += kLanes) {
+        const Floats decay = softmax(first, lane, first_key, keys);
+        if (into == Into::accumulate) rescale(lane, decay);
+      }
       const Matrix p = Format::pair_rows(scores_, keys, queries, p_words_);
       const auto v_tile = Broadcast::transposed(v.from(first_key / Format::kPerWord));
-      multiply<Format>(v_tile, p, out_, width_, queries, keys, Into::accumulate);
+      product(v_tile, p, out_, width_, queries, keys, std::exchange(into, Into::accumulate));
     });
+    if (into == Into::overwrite) fill(out_, width_, queries);
 
     for (int64_t lane = 0; lane < queries; lane += kLanes) {
       const Floats total = load(total_ + lane);
@@ -61,31 +69,32 @@ class Forward : AttentionTiles<Format> {
   }
 
   // Turns one vector of queries' scores into unnormalised weights, and moves their running sums on.
-  void softmax(int64_t first, int64_t lane, int64_t first_key, int64_t keys) {
+  // Returns the factor by which earlier weights shrink.
+  Floats softmax(int64_t first, int64_t lane, int64_t first_key, int64_t keys) {
     const Matrix scores = scores_.from(0, lane);
     const Floats previous = load(largest_ + lane);
-    Floats largest = previous;
-    for (int64_t key = 0; key < keys; ++key) largest = max(load(scores[key]), largest);
+    const Floats largest = max(this->scale_and_mask(first, lane, first_key, keys), previous);
     const Floats shift = largest == -INFINITY ? Floats{} : largest;
 
     const DropoutMask dropout = dropout_;
     const Words rows = this->dropout_rows(first + lane);
     const uint32_t* columns = this->dropout_keys_.data() + first_key;
     Floats total{};
-    for (int64_t key = 0; key < keys; ++key) {
-      const Floats weight = exp_nonpositive(load(scores[key]) - shift);
+    this->for_each_weight(lane, keys, shift, [&](int64_t key, Floats weight) {
       total += weight;
       store(scores[key], dropout.active ? dropout.drop(weight, rows ^ columns[key]) : weight);
-    }
+    });
 
-    const Floats decay = exp_nonpositive(previous - shift);
-    if (first_key > 0) rescale(lane, decay);
-    store(total_ + lane, fma(load(total_ + lane), decay, total));
+    Floats decay[] = {previous - shift};
+    exp_nonpositive(decay);
+    store(total_ + lane, fma(load(total_ + lane), decay[0], total));
     store(largest_ + lane, largest);
+    return decay[0];
   }
 
   void rescale(int64_t lane, Floats factor) {
     const Matrix out = out_.from(0, lane);
+#pragma GCC unroll 4
     for (int64_t i = 0, width = width_; i < width; ++i) store(out[i], load(out[i]) * factor);
   }
 
@@ -97,8 +106,8 @@ class Forward : AttentionTiles<Format> {
 template <class Format>
 class Backward : AttentionTiles<Format> {
   using Tiles = AttentionTiles<Format>;
-  using Tiles::dropout_, Tiles::head_, Tiles::problem_, Tiles::q_, Tiles::scores_, Tiles::visible_,
-      Tiles::width_;
+  using Tiles::dropout_, Tiles::head_, Tiles::problem_, Tiles::product, Tiles::q_, Tiles::scores_,
+      Tiles::visible_, Tiles::width_;
 
  public:
   Backward(const Attention& problem, const AttentionGrads& grads, int64_t capacity)
@@ -114,13 +123,18 @@ class Backward : AttentionTiles<Format> {
         v_words_(word_scratch<Format>(capacity, width_)),
         tile_words_(word_scratch<Format>(kKeyTile, kQueryBlock)) {}
 
-  void operator()(int64_t task) {
+  void operator()(int64_t task, int64_t upcoming) {
     this->gather_keys(head_at(problem_, task));
+    this->prefetch_task(upcoming);
     const Matrix k = Format::pair_rows(this->k_, visible_, width_, k_words_);
     const Matrix v = Format::pair_columns(this->v_, visible_, width_, v_words_);
     fill(grad_k_, visible_, width_);
     fill(grad_v_, visible_, width_);
     for (int64_t first = 0; first < head_.queries; first += kQueryBlock) {
+      for (const View* tensor : {&problem_.out, &grads_.out, &problem_.q}) {
+        this->prefetch_block(*tensor, first + kQueryBlock);
+      }
+      this->prefetch_block(grads_.q, first);
       differentiate(k, v, first, std::min(kQueryBlock, head_.queries - first));
     }
 
@@ -140,20 +154,20 @@ class Backward : AttentionTiles<Format> {
     gather_row_terms(first, queries);
     const Matrix q = Format::pair_rows(q_.rows, queries, width_, q_.words);
     const Matrix grad_out = Format::pair_rows(grad_out_.rows, queries, width_, grad_out_.words);
-    fill(grad_q_, width_, queries);
+    Into into = Into::overwrite;
 
     this->for_each_tile(first, queries, [&](int64_t first_key, int64_t keys) {
-      multiply<Format>(v.from(first_key), grad_out_.transposed, grad_scores_, keys, queries, width_,
-                       Into::overwrite);
+      product(v.from(first_key), grad_out_.transposed, grad_scores_, keys, queries, width_, Into::overwrite);
       for (int64_t lane = 0; lane < queries; lane += kLanes) softmax_backward(first, lane, first_key, keys);
-      multiply<Format>(Format::pair_columns(scores_, keys, queries, tile_words_), grad_out,
-                       grad_v_.from(first_key), keys, width_, queries, Into::accumulate);
-      multiply<Format>(Format::pair_columns(grad_scores_, keys, queries, tile_words_), q,
-                       grad_k_.from(first_key), keys, width_, queries, Into::accumulate);
-      multiply<Format>(Broadcast::transposed(k.from(first_key / Format::kPerWord)),
-                       Format::pair_rows(grad_scores_, keys, queries, tile_words_), grad_q_, width_, queries,
-                       keys, Into::accumulate);
+      product(Format::pair_columns(scores_, keys, queries, tile_words_), grad_out, grad_v_.from(first_key),
+              keys, width_, queries, Into::accumulate);
+      product(Format::pair_columns(grad_scores_, keys, queries, tile_words_), q, grad_k_.from(first_key),
+              keys, width_, queries, Into::accumulate);
+      product(Broadcast::transposed(k.from(first_key / Format::kPerWord)),
+              Format::pair_rows(grad_scores_, keys, queries, tile_words_), grad_q_, width_, queries, keys,
+              std::exchange(into, Into::accumulate));
     });
+    if (into == Into::overwrite) fill(grad_q_, width_, queries);
     q_.scatter(grad_q_, grads_.q, head_, first, queries);
   }
 
@@ -175,6 +189,7 @@ class Backward : AttentionTiles<Format> {
 
   // Scores become the weights after dropout; the gradient of those weights becomes the gradient of Q . K.
   void softmax_backward(int64_t first, int64_t lane, int64_t first_key, int64_t keys) {
+    this->scale_and_mask(first, lane, first_key, keys);
     const Matrix scores = scores_.from(0, lane), grads = grad_scores_.from(0, lane);
     const Floats largest = load(largest_ + lane), inverse = load(inverse_total_ + lane),
                  delta = load(delta_ + lane);
@@ -182,13 +197,13 @@ class Backward : AttentionTiles<Format> {
     const DropoutMask dropout = dropout_;
     const Words rows = this->dropout_rows(first + lane);
     const uint32_t* columns = this->dropout_keys_.data() + first_key;
-    for (int64_t key = 0; key < keys; ++key) {
-      const Floats weight = exp_nonpositive(load(scores[key]) - largest) * inverse;
+    this->for_each_weight(lane, keys, largest, [&](int64_t key, Floats weight) {
+      weight *= inverse;
       const Floats kept =
           dropout.active ? dropout.drop(weight * dropout.keep_scale, rows ^ columns[key]) : weight;
       store(scores[key], kept);
       store(grads[key], (kept * load(grads[key]) - weight * delta) * scale);
-    }
+    });
   }
 
   const AttentionGrads& grads_;

@@ -12,7 +12,7 @@
 
 namespace vitfast::VITFAST_ISA {
 
-constexpr int64_t kQueryBlock = 48, kKeyTile = 64;
+constexpr int64_t kQueryBlock = 48, kKeyTile = 128;
 
 // Where one head of one sequence lies in q and k.
 struct Head {
@@ -113,20 +113,81 @@ class AttentionTiles {
     k_words_ = Format::pair_columns(k_, visible_, width_, k_word_storage_);
   }
 
-  // For each tile that the queries in `q_` can see, leaves scaled and masked scores in `scores_` and calls
-  // `body(first_key, keys)`.
+  // Starts a new list of rows to prefetch: the next task's keys and values, and its first queries.
+  void prefetch_task(int64_t task) {
+    prefetcher_.clear();
+    if (task < 0) return;
+    const Head head = head_at(problem_, task);
+    prefetcher_.add(problem_.q, head.query_row(problem_.q, 0), std::min(kQueryBlock, head.queries));
+    for (const View* tensor : {&problem_.v, &problem_.k}) {
+      prefetcher_.add(*tensor, head.key_row(*tensor, 0), head.keys);
+    }
+  }
+
+  // Query-side rows come a block at a time: a whole head of each would crowd a few sets of the L2 cache.
+  void prefetch_block(const View& tensor, int64_t first) {
+    if (first >= head_.queries) return;
+    prefetcher_.add(tensor, head_.query_row(tensor, first), std::min(kQueryBlock, head_.queries - first));
+  }
+
+  void product(Broadcast a, Matrix b, Matrix c, int64_t rows, int64_t columns, int64_t depth, Into into) {
+    multiply<Format>(a, b, c, rows, columns, depth, into, &prefetcher_);
+  }
+
+  // For each tile that the queries in `q_` can see, leaves Q . K in `scores_` and calls `body(first_key,
+  // keys)`. Tiles are of one size, because a last tile of a few keys would cost nearly as much as a full one.
   template <class Body>
   void for_each_tile(int64_t first_query, int64_t queries, Body&& body) {
-    for (int64_t first_key = 0; first_key < visible_; first_key += kKeyTile) {
-      int64_t keys = std::min(kKeyTile, visible_ - first_key);
+    const int64_t tile = visible_ ? round_up(ceil_div(visible_, ceil_div(visible_, kKeyTile)), 8) : 0;
+    for (int64_t first_key = 0; first_key < visible_; first_key += tile) {
+      int64_t keys = std::min(tile, visible_ - first_key);
       while (problem_.causal && keys > 0 && positions_[first_key + keys - 1] >= first_query + queries) --keys;
       if (keys == 0) return;
       if (mask_has_rows() && !gather_mask(first_query, queries, first_key, keys)) continue;
-      multiply<Format>(k_words_.from(first_key), q_.transposed, scores_, keys, queries, width_,
-                       Into::overwrite);
-      scale_and_mask(first_query, queries, first_key, keys);
+      product(k_words_.from(first_key), q_.transposed, scores_, keys, queries, width_, Into::overwrite);
       body(first_key, keys);
     }
+  }
+
+  // Scales and masks one vector of queries' column of `scores_`, and returns each query's largest score.
+  Floats scale_and_mask(int64_t first_query, int64_t lane, int64_t first_key, int64_t keys) {
+    const Floats scale = splat(problem_.scale), hidden = splat(-INFINITY);
+    const Matrix scores = scores_.from(0, lane), mask = mask_tile_.from(0, lane);
+    const float* key_bias = key_bias_[0] + first_key;
+    const int32_t* positions = positions_.data() + first_key;
+    const Ints query = lane_indices() + static_cast<int32_t>(first_query + lane);
+    const auto pass = [&](auto has_rows, auto causal) {
+      Floats largest = hidden;
+#pragma GCC unroll 4
+      for (int64_t key = 0; key < keys; ++key) {
+        const Floats bias = has_rows ? load(mask[key]) : splat(key_bias[key]);
+        Floats score = fma(load(scores[key]), scale, bias);
+        if (has_rows) score = bias == hidden ? hidden : score;
+        if (causal) score = query < positions[key] ? hidden : score;
+        store(scores[key], score);
+        largest = max(score, largest);
+      }
+      return largest;
+    };
+    if (mask_has_rows() || problem_.causal) return pass(mask_has_rows(), problem_.causal);
+    return pass(std::false_type{}, std::false_type{});
+  }
+
+  // Calls `body(key, e^(score - shift))` down one vector of queries' column of `scores_`.
+  template <class Body>
+  VITFAST_INLINE void for_each_weight(int64_t lane, int64_t keys, Floats shift, Body&& body) {
+    const Matrix scores = scores_.from(0, lane);
+    int64_t key = 0;
+    const auto in_groups_of = [&]<int kGroup>() __attribute__((always_inline)) {
+      for (; key + kGroup <= keys; key += kGroup) {
+        Floats weights[kGroup];
+        for (int i = 0; i < kGroup; ++i) weights[i] = load(scores[key + i]) - shift;
+        exp_nonpositive(weights);
+        for (int i = 0; i < kGroup; ++i) body(key + i, weights[i]);
+      }
+    };
+    in_groups_of.template operator()<4>();
+    in_groups_of.template operator()<1>();
   }
 
   // A query's index among all rows of all heads: its place in `stats`, and its dropout counter.
@@ -182,26 +243,9 @@ class AttentionTiles {
     return true;
   }
 
-  void scale_and_mask(int64_t first_query, int64_t queries, int64_t first_key, int64_t keys) {
-    const Floats scale = splat(problem_.scale), hidden = splat(-INFINITY);
-    const bool has_rows = mask_has_rows(), causal = problem_.causal;
-    const Matrix scores = scores_, mask = mask_tile_;
-    const float* key_bias = key_bias_[0] + first_key;
-    const int32_t* positions = positions_.data() + first_key;
-    for (int64_t lane = 0; lane < queries; lane += kLanes) {
-      const Ints query = lane_indices() + static_cast<int32_t>(first_query + lane);
-      for (int64_t key = 0; key < keys; ++key) {
-        const Floats bias = has_rows ? load(mask[key] + lane) : splat(key_bias[key]);
-        Floats score = fma(load(scores[key] + lane), scale, bias);
-        if (has_rows) score = bias == hidden ? hidden : score;
-        if (causal) score = query < positions[key] ? hidden : score;
-        store(scores[key] + lane, score);
-      }
-    }
-  }
-
   Scratch key_bias_, k_word_storage_, mask_rows_, mask_tile_;
   Matrix k_words_{};
+  Prefetcher prefetcher_;
 };
 
 }  // namespace vitfast::VITFAST_ISA

@@ -5,11 +5,13 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
+#include <type_traits>
 
 namespace vitfast {
 
 // Runs tasks 0..count-1. Each thread calls `make_worker()` once, so the worker it returns can own scratch
-// memory, and then takes tasks as they come. An exception is rethrown on the calling thread.
+// memory, and then takes tasks as they come. A worker with a second parameter is also told its next task, or
+// -1, so that it can prefetch for it. An exception is rethrown on the calling thread.
 template <class MakeWorker>
 void parallel_workers(int threads, int64_t count, MakeWorker&& make_worker) {
   std::atomic<int64_t> next = 0;
@@ -19,7 +21,17 @@ void parallel_workers(int threads, int64_t count, MakeWorker&& make_worker) {
   try {
     if (int64_t task = next++; task < count) {
       auto worker = make_worker();
-      for (; task < count; task = next++) worker(task);
+      while (task < count) {
+        if constexpr (std::is_invocable_v<decltype(worker), int64_t, int64_t>) {
+          // Near the end, a task claimed early would keep another thread idle.
+          const int64_t upcoming = next + threads < count ? next++ : count;
+          worker(task, upcoming < count ? upcoming : -1);
+          task = upcoming < count ? upcoming : next++;
+        } else {
+          worker(task);
+          task = next++;
+        }
+      }
     }
   } catch (...) {
 #pragma omp critical

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cpu/matrix.h"
+#include "cpu/prefetch.h"
 
 namespace vitfast::VITFAST_ISA {
 
@@ -84,8 +85,9 @@ constexpr int kTileColumns = kTileVectors * kLanes;
 // One strip of C, kVectors wide: tiles of kRows while they fit, then smaller tiles for the rest.
 template <class Format, int kVectors, int kRows = std::min(kTileSums / kVectors, 8)>
 __attribute__((noinline)) void multiply_strip(Broadcast a, Matrix b, Matrix c, int64_t rows, int64_t steps,
-                                              Into into) {
+                                              Into into, Prefetcher* prefetcher) {
   for (; rows >= kRows; rows -= kRows, a.data += kRows * a.row_stride, c = c.from(kRows)) {
+    if (prefetcher) prefetcher->advance(ceil_div(kRows * kVectors * kLanes, 64));
     Floats sums[kRows][kVectors];
 #pragma GCC unroll 32
     for (int i = 0; i < kRows * kVectors; ++i) {
@@ -113,19 +115,21 @@ __attribute__((noinline)) void multiply_strip(Broadcast a, Matrix b, Matrix c, i
     }
   }
   if constexpr (kRows > 1) {
-    if (rows) multiply_strip<Format, kVectors, (kRows > 4 ? 4 : kRows / 2)>(a, b, c, rows, steps, into);
+    if (rows)
+      multiply_strip<Format, kVectors, (kRows > 4 ? 4 : kRows / 2)>(a, b, c, rows, steps, into, prefetcher);
   }
 }
 
 // C (rows x columns) = or += A (rows x depth) B (depth x columns). `depth` counts values, not words.
 template <class Format, int kVectors = kTileVectors>
-void multiply(Broadcast a, Matrix b, Matrix c, int64_t rows, int64_t columns, int64_t depth, Into into) {
+void multiply(Broadcast a, Matrix b, Matrix c, int64_t rows, int64_t columns, int64_t depth, Into into,
+              Prefetcher* prefetcher = nullptr) {
   constexpr int kWidth = kVectors * kLanes;
   for (; columns > kWidth - kLanes; columns -= kWidth, b = b.from(0, kWidth), c = c.from(0, kWidth)) {
-    multiply_strip<Format, kVectors>(a, b, c, rows, word_count<Format>(depth), into);
+    multiply_strip<Format, kVectors>(a, b, c, rows, word_count<Format>(depth), into, prefetcher);
   }
   if constexpr (kVectors > 1) {
-    if (columns > 0) multiply<Format, kVectors - 1>(a, b, c, rows, columns, depth, into);
+    if (columns > 0) multiply<Format, kVectors - 1>(a, b, c, rows, columns, depth, into, prefetcher);
   }
 }
 

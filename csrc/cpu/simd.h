@@ -32,16 +32,20 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
+// With memcpy instead, GCC sends an array of vectors through the stack on its way to and from registers.
+template <class Vector>
+struct __attribute__((packed, may_alias)) Unaligned {
+  Vector value;
+};
+
 template <class Vector = Floats>
 VITFAST_INLINE Vector load(const void* from) {
-  Vector value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
+  return static_cast<const Unaligned<Vector>*>(from)->value;
 }
 
 template <class Vector>
 VITFAST_INLINE void store(void* to, Vector value) {
-  std::memcpy(to, &value, sizeof value);
+  static_cast<Unaligned<Vector>*>(to)->value = value;
 }
 
 // Goes through integers, so that a word which holds two bf16 values keeps its bits.
@@ -89,18 +93,24 @@ VITFAST_INLINE float sum_lanes(Floats value) {
   return lanes[0];
 }
 
-// e^x for x <= 0, to about 2e-7. Results under 2^-100 become zero, which keeps denormals out of later
-// products.
-VITFAST_INLINE Floats exp_nonpositive(Floats x) {
+// e^x in place, for x <= 0, to about 2e-7. Results under 2^-100 become zero, which keeps denormals out of
+// later products. It is one long dependent chain, so several vectors take each step together.
+template <int kCount>
+VITFAST_INLINE void exp_nonpositive(Floats (&x)[kCount]) {
   constexpr float kLog2E = 1.44269504f, kRounder = 0x1.8p23f + 127;
-  const Floats shifted =
-      fma(x, splat(kLog2E), splat(kRounder));  // low bits: the biased exponent of the result
-  const Floats fraction = fma(x, splat(kLog2E), kRounder - shifted);
-  Floats power = splat(1.32647275e-3f);  // minimax fit of 2^f on [-1/2, 1/2]
-  for (float term : {9.67151299e-3f, 5.55073358e-2f, 2.40222424e-1f, 6.93147004e-1f, 1.0f}) {
-    power = fma(power, fraction, splat(term));
+  constexpr float kTerms[] = {9.67151299e-3f, 5.55073358e-2f, 2.40222424e-1f, 6.93147004e-1f, 1.0f};
+  Floats whole[kCount], fraction[kCount];
+  for (int i = 0; i < kCount; ++i) {
+    const Floats shifted = fma(x[i], splat(kLog2E), splat(kRounder));  // its low bits: the biased exponent
+    const Ints tiny = x[i] < -69.0f;
+    whole[i] = tiny ? Floats{} : (Floats)((Words)shifted << 23);
+    fraction[i] = tiny ? Floats{} : fma(x[i], splat(kLog2E), kRounder - shifted);
+    x[i] = splat(1.32647275e-3f);  // with kTerms, a minimax fit of 2^f on [-1/2, 1/2]
   }
-  return x < -69.0f ? Floats{} : power * (Floats)((Words)shifted << 23);
+  for (float term : kTerms) {
+    for (int i = 0; i < kCount; ++i) x[i] = fma(x[i], fraction[i], splat(term));
+  }
+  for (int i = 0; i < kCount; ++i) x[i] *= whole[i];
 }
 
 VITFAST_INLINE Floats from_bf16(Halves value) {
