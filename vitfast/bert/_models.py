@@ -12,7 +12,15 @@ from transformers.models.bert import modeling_bert as original
 from transformers.utils import can_return_tuple
 
 from vitfast.nn._blocks import bert_block
-from vitfast.nn._drop_in import DropIn, needs_original, output_options, pool, rows_to_compute, same_signature
+from vitfast.nn._drop_in import (
+    DropIn,
+    adopt,
+    needs_original,
+    output_options,
+    pool,
+    rows_to_compute,
+    same_signature,
+)
 from vitfast.nn._encoder import Rows, attention_mask_4d, encode
 from vitfast.nn._modules import is_plain
 
@@ -91,7 +99,7 @@ class _Head(DropIn):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)  # type: ignore[call-arg]
-        self.bert.__class__ = BertModel
+        adopt(self.bert, BertModel)
 
 
 class BertForSequenceClassification(_Head, original.BertForSequenceClassification):

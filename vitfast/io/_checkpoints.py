@@ -1,12 +1,15 @@
 """Checkpoints: written whole or not at all, and refused for inference if they leave weights random."""
 
 import os
+import pickle
 import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
 
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
@@ -17,7 +20,10 @@ def staged_folder(folder: str | os.PathLike[str]) -> Iterator[Path]:
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as stage:
-        yield Path(stage)
+        try:
+            yield Path(stage)
+        except SafetensorError as error:  # its form of a full disk
+            raise OSError(f"{folder}: {error}") from error
         written = {path.name for path in Path(stage).iterdir()}
         for name in written:
             os.replace(Path(stage, name), folder / name)
@@ -29,7 +35,10 @@ def staged_folder(folder: str | os.PathLike[str]) -> Iterator[Path]:
 
 def load_complete(model_class: Any, name: str | os.PathLike[str], **options: Any) -> Any:
     """`model_class.from_pretrained`, refusing a checkpoint that lacks any of the model's weights."""
-    model, report = model_class.from_pretrained(name, output_loading_info=True, **options)
+    try:
+        model, report = model_class.from_pretrained(name, output_loading_info=True, **options)
+    except (SafetensorError, pickle.UnpicklingError, EOFError, RuntimeError) as error:
+        raise ValueError(f"{name}: its weights cannot be loaded ({error})") from error
     if missing := sorted(report["missing_keys"]):
         listed = ", ".join(missing[:4]) + (f" and {len(missing) - 4} more" if len(missing) > 4 else "")
         raise ValueError(f"{name} is no complete {model_class.__name__}: it would leave {listed} random")

@@ -16,6 +16,10 @@ class Branch(NamedTuple):
     projection: nn.Module
     dropout: nn.Module
     norm: nn.Module
+    scaling: tuple[nn.Module, ...] = ()  # between dropout and the sum: layer scale, stochastic depth
+
+    def modules(self) -> tuple[nn.Module, ...]:
+        return self.projection, self.dropout, self.norm, *self.scaling
 
 
 class Block(NamedTuple):
@@ -30,7 +34,7 @@ class Block(NamedTuple):
     checkpoint: Callable[..., Any] | None = None
 
     def modules(self) -> tuple[nn.Module, ...]:
-        return *self.qkv, *self.attention, *self.expansion, *self.mlp
+        return *self.qkv, *self.attention.modules(), *self.expansion, *self.mlp.modules()
 
 
 # A layer with a replaced or hooked container has no Block: the encoder calls `layer(hidden, additive_mask)`.

@@ -1,11 +1,13 @@
 """What the subclasses of transformers' models share."""
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from vitfast.io._checkpoints import staged_folder
@@ -38,6 +40,31 @@ class DropIn:
             kwargs.setdefault("repo_id", Path(save_directory).name)
         with staged_folder(save_directory) as stage:
             super().save_pretrained(stage, *args, **kwargs)  # type: ignore[misc]
+
+
+_constructed: set[type] = set()
+
+
+def adopt(module: Any, kind: type) -> None:
+    """Turn one of transformers' models into its drop-in subclass."""
+    # transformers records a class's hidden states only once it has built one.
+    if type(module) is not kind and kind not in _constructed:
+        with torch.device("meta"):
+            kind(copy.deepcopy(module.config))
+        _constructed.add(kind)
+    module.__class__ = kind
+
+
+def drop_in_for(module: nn.Module, base: type, heads: Sequence[type]) -> type | None:
+    """The class that `module` can be adopted by. Other heads stay as they are, and call the fused base."""
+    if isinstance(module, DropIn):
+        return type(module)
+    for kind in (base, *heads):
+        if type(module) is kind.__bases__[-1]:
+            return kind
+    if isinstance(module, base.__bases__[-1]):
+        raise ValueError(f"cannot fuse this {type(module).__name__}: it is a subclass of {base.__name__}")
+    return None
 
 
 def same_signature(original: Callable[..., Any]) -> Callable[[Function], Function]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from vitfast.nn._blocks import Block, Layer
 from vitfast.nn._modules import is_tokenwise
 from vitfast.nn._packing import Packed, Padded, plan_packing, visible_keys
-from vitfast.nn._sublayers import normalize, rejoin
+from vitfast.nn._sublayers import expand, normalize, project, project_qkv, rejoin
 from vitfast.ops._attention.api import attention_with_weights
 from vitfast.ops._backends import announce_fallback, may_read_values
 from vitfast.ops._checks import autocast_dtype
@@ -175,15 +175,15 @@ def _run_block(
     if not block.pre_norm:
         x, weights = _attend(block, index, tokens, extras, hidden.to(dtype))
         hidden, _ = rejoin(block.attention, x, tokens.queries(hidden), block.attention.norm, False)
-        hidden, _ = rejoin(block.mlp, _expand(block, hidden), hidden, block.mlp.norm, False)
+        hidden, _ = rejoin(block.mlp, expand(block.expansion, hidden), hidden, block.mlp.norm, False)
         return hidden, None, weights
 
     normed = normalize(block.attention.norm, hidden, dtype) if normed is None else normed
     x, weights = _attend(block, index, tokens, extras, normed)
     hidden, normed = rejoin(block.attention, x, tokens.queries(hidden), block.mlp.norm, True, dtype)
-    hidden, normed = rejoin(
-        block.mlp, _expand(block, normed), hidden, next_norm, True, None if is_output else dtype
-    )
+    assert normed is not None
+    x = expand(block.expansion, normed)
+    hidden, normed = rejoin(block.mlp, x, hidden, next_norm, True, None if is_output else dtype)
     return hidden, normed, weights
 
 
@@ -191,10 +191,10 @@ def _attend(
     block: Block, index: int, tokens: Padded | Packed, extras: _Extras, x: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     if len(block.qkv) == 1:
-        q, k, v = block.qkv[0](x).chunk(3, dim=-1)
+        q, k, v = project(block.qkv[0], x).chunk(3, dim=-1)
         q = tokens.queries(q)
     else:
-        q, k, v = block.qkv[0](tokens.queries(x)), block.qkv[1](x), block.qkv[2](x)
+        q, k, v = project_qkv(block.qkv, x, tokens.queries(x))
     q, k, v = (projected.unflatten(-1, (-1, block.head_width)) for projected in (q, k, v))
     if extras.cache is not None:
         k, v = extras.cache(index, k, v)
@@ -209,13 +209,6 @@ def _attend(
         q, k, v, tokens.mask, block.attention_dropout, block.scale, head_mask
     )
     return out.transpose(1, 2).flatten(-2), weights
-
-
-def _expand(block: Block, x: Tensor | None) -> Tensor:
-    for module in block.expansion:
-        x = module(x)
-    assert x is not None
-    return x
 
 
 def _call_layer(layer: nn.Module, hidden: Tensor, mask: Tensor | None, extras: _Extras) -> Tensor:

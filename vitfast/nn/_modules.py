@@ -2,12 +2,28 @@
 
 from typing import TypeGuard, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from vitfast.ops._derived import Derived
+from vitfast.ops._linear import linear
 
 Kind = TypeVar("Kind", bound=nn.Module)
 
 # Layers from these packages treat each token alone, so they may be given packed tokens.
-_TOKENWISE_PACKAGES = ("torch.", "transformers.", "peft.", "bitsandbytes.", "torchao.")
+_TOKENWISE_PACKAGES = (
+    *("torch.", "transformers.", "peft.", "bitsandbytes.", "torchao."),
+    *("timm.layers.activations", "timm.layers.layer_scale", __name__),
+)
+
+
+class FrozenLinear(nn.Linear):
+    """What `freeze` makes of a linear layer."""
+
+    derived: Derived
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias, derived=self.derived)
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -21,7 +37,15 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 def is_plain(module: object, kind: type[Kind]) -> TypeGuard[Kind]:
-    return type(module) is kind and not is_hooked(module)
+    found = nn.Linear if type(module) is FrozenLinear else type(module)
+    return found is kind and not is_hooked(module)  # type: ignore[arg-type]
+
+
+def is_exact_gelu(module: nn.Module) -> bool:
+    if is_plain(module, nn.GELU):
+        return module.approximate == "none"
+    is_wrapper = type(module).__name__ == "GELUActivation" and is_tokenwise(module)  # transformers'
+    return is_wrapper and module.act is F.gelu
 
 
 def is_tokenwise(module: nn.Module) -> bool:

@@ -62,6 +62,10 @@ def explain(op: str, device: str) -> tuple[str, str]:
     return _decide(op, device, None, _forced)
 
 
+def wants_reference() -> bool:
+    return _requested(_forced) == "reference"
+
+
 def extension() -> ModuleType | None:
     """The compiled extension, on the instruction set that was asked for, or None if it does not load."""
     return None if _native_problem() else importlib.import_module("vitfast._C")

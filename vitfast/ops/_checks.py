@@ -28,6 +28,15 @@ def check_tensor(
         raise ValueError(f"{name} is on device {value.device}, but the other tensors are on {device}")
     if shape is not None and not _has_shape(value, shape):
         raise ValueError(f"{name} must have shape ({', '.join(map(str, shape))}), not {tuple(value.shape)}")
+    if not torch.compiler.is_compiling() and _is_freed(value):
+        raise ValueError(f"{name} has had its storage freed")
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    """As sharded training leaves a weight between uses. torch's own ops crash on such a tensor."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or not torch._C._has_storage(tensor):
+        return False
+    return tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0
 
 
 def _has_shape(tensor: Tensor, shape: Sequence[int | str]) -> bool:
@@ -56,6 +65,10 @@ def check_number(name: str, value: object, low: float = -math.inf, high: float =
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:

@@ -9,7 +9,15 @@ from transformers.models.vit import modeling_vit as original
 from transformers.utils import can_return_tuple
 
 from vitfast.nn._blocks import vit_block
-from vitfast.nn._drop_in import DropIn, needs_original, output_options, pool, rows_to_compute, same_signature
+from vitfast.nn._drop_in import (
+    DropIn,
+    adopt,
+    needs_original,
+    output_options,
+    pool,
+    rows_to_compute,
+    same_signature,
+)
 from vitfast.nn._encoder import Rows, attention_mask_4d, encode
 from vitfast.nn._modules import is_plain
 from vitfast.nn._sublayers import embed_patches
@@ -87,7 +95,7 @@ class ViTForImageClassification(DropIn, original.ViTForImageClassification):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.vit.__class__ = ViTModel
+        adopt(self.vit, ViTModel)
 
     @same_signature(original.ViTForImageClassification.forward)
     def forward(self, *args: Any, **kwargs: Any) -> Any:

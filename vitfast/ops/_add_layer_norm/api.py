@@ -8,7 +8,7 @@ from torch import Tensor
 from vitfast.ops._add_layer_norm import op, reference
 from vitfast.ops._add_layer_norm.problem import AddLayerNorm, sum_dtype
 from vitfast.ops._backends import choose
-from vitfast.ops._checks import FLOATS, check_flag, check_number, check_optional, check_tensor
+from vitfast.ops._checks import FLOATS, check_flag, check_number, check_optional, check_tensor, needs_grad
 from vitfast.ops._dropout import draw_seed
 
 MAX_GPU_WIDTH = 16384
@@ -76,5 +76,6 @@ def _run(problem: AddLayerNorm, prenorm: bool) -> tuple[Tensor, Tensor]:
     if backend == "reference":
         return reference.add_layer_norm(problem)
     adds = problem.x_bias is not None or problem.residual is not None or problem.seed is not None
-    out, total, _ = op.forward(backend, adds and (prenorm or torch.is_grad_enabled()), *problem)
+    trains = needs_grad(x, problem.x_bias, problem.residual, problem.weight, problem.bias)
+    out, total, _ = op.forward(backend, adds and (prenorm or trains), *problem)
     return out, total if adds else x

@@ -1,0 +1,102 @@
+"""Dense products stay with torch. This picks the fastest of its routes, which agree to rounding."""
+
+import functools
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from vitfast.ops._backends import wants_reference
+from vitfast.ops._checks import autocast_dtype, needs_grad
+from vitfast.ops._derived import Derived
+
+# With AVX2, oneDNN beats BLAS up to about this many rows, by 1.5x at a few, and loses by 15% at many.
+_MOST_ONEDNN_ROWS = 256
+# Without 16-bit instructions, torch's products are 7x slower than in float32; widening pays from about here.
+_FEWEST_WIDENED_ROWS = 16
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False, derived: Derived | None = None
+) -> Tensor:
+    """`F.linear`, then exact GELU if asked. `derived` keeps the weight in the form that its route reads."""
+    if not is_ordinary(x, weight) or (dtype := autocast_dtype(x)) != autocast_dtype(weight):
+        out = F.linear(x, weight, bias)
+        return F.gelu(out) if gelu else out
+
+    trains = needs_grad(x, weight, bias)
+    derived = None if trains else derived
+    rows = x.shape[:-1].numel()
+    if not x.is_cpu or dtype == torch.float64 or x.numel() == 0:
+        return _blas(x, _cast(weight, dtype, derived), bias, gelu)
+
+    widen = not _has_instructions(dtype) and (rows >= _FEWEST_WIDENED_ROWS or derived is not None)
+    compute = torch.float32 if widen else dtype
+    if compute != dtype:
+        with torch.autocast("cpu", enabled=False):
+            bias = None if bias is None else bias.float()
+            return linear(x.float(), _cast(weight, compute, derived), bias, gelu, derived).to(dtype)
+    if trains or not _has_instructions(dtype) or not _prefers_onednn(rows):
+        return _blas(x, _cast(weight, dtype, derived), bias, gelu)
+    return _onednn(x.to(dtype), weight, bias, gelu, derived)
+
+
+def is_ordinary(x: Tensor, weight: Tensor) -> bool:
+    """False for whatever must see the product itself: a compiler, a tensor subclass, the reference."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or wants_reference():
+        return False
+    return type(x) is Tensor and type(weight) in (nn.Parameter, Tensor) and weight.layout == torch.strided
+
+
+def _cast(weight: Tensor, dtype: torch.dtype, derived: Derived | None) -> Tensor:
+    if weight.dtype == dtype or (derived is None and autocast_dtype(weight) == dtype):
+        return weight  # autocast has a cache of its own, for weights that are being trained
+    if derived is None:
+        return weight.to(dtype)
+    return derived.get((dtype, weight.shape), [weight], lambda: weight.to(dtype))
+
+
+def _blas(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
+    out = F.linear(x, weight, bias)
+    if not gelu:
+        return out
+    return F.gelu(out) if out.requires_grad else torch.ops.aten.gelu_(out)
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, derived: Derived | None) -> Tensor:
+    """The ops that torch.compile itself emits for a CPU: bias and GELU are applied as each tile ends."""
+    if x.shape[-1:] != weight.shape[1:] or (bias is not None and bias.shape != weight.shape[:1]):
+        return _blas(x, weight, bias, gelu)  # oneDNN's op checks no shapes, and ignores the bias's stride
+
+    def dense(tensor: Tensor) -> Tensor:
+        return tensor.to(x.dtype).contiguous()
+
+    def pack() -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(dense(weight))
+
+    operand = (
+        dense(weight) if derived is None else derived.get(("packed", x.dtype, weight.shape), [weight], pack)
+    )
+    bias = None if bias is None else dense(bias)
+    activation, variant = ("gelu", "none") if gelu else ("none", "")
+    return torch.ops.mkldnn._linear_pointwise(x, operand, bias, activation, [], variant)
+
+
+def _prefers_onednn(rows: int) -> bool:
+    capability = _capability()
+    return bool(torch.backends.mkldnn.enabled) and (
+        capability == "AVX512" or (capability == "AVX2" and rows <= _MOST_ONEDNN_ROWS)
+    )
+
+
+@functools.cache
+def _capability() -> str | None:
+    return torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
+
+
+@functools.cache
+def _has_instructions(dtype: torch.dtype) -> bool:
+    if dtype == torch.float32:
+        return True
+    query = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, query)()
