@@ -50,9 +50,14 @@ def open_image(path: str | os.PathLike[str]) -> Image.Image:
     """A picture as upright 8-bit RGB. Pillow refuses one past its pixel limit before decoding it."""
     try:
         with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I"):  # 16 bits, which Pillow would clip rather than scale
-            image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-        return image.convert("RGB")
+            return upright_rgb(stored)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise ValueError(f"{path}: not a readable picture ({error})") from error
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """A copy in 8-bit RGB, turned as its EXIF tag says."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16 bits, which Pillow would clip rather than scale
+        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    return image.convert("RGB")
