@@ -21,7 +21,7 @@ WHAT_TO_GET = (
     "VG-SGG-dicts-vgoi6-clipped.json (michelecafagna26/vinvl_vg_x152c4 is a community copy), "
     "or a folder that `vitfast vinvl train` wrote"
 )
-_BOX_STAGE, _ATTRIBUTE_STAGE = "roi_heads.box.feature_extractor.", "attribute.feature_extractor."
+BOX_STAGE, ATTRIBUTE_STAGE = "roi_heads.box.feature_extractor.", "attribute.feature_extractor."
 
 
 class LabelMap(NamedTuple):
@@ -116,7 +116,7 @@ def load_weights(model: nn.Module, path: Path, optional: dict[str, Tensor]) -> N
     for key, empty in model.state_dict().items():
         parts = key.split(".")
         names = [".".join(parts[start:]) for start in range(len(parts))]
-        names.insert(1, key.replace(_ATTRIBUTE_STAGE, _BOX_STAGE))
+        names.insert(1, key.replace(ATTRIBUTE_STAGE, BOX_STAGE))
         if (name := next((name for name in names if name in stored), None)) is None:
             faults.append(f"{key} is missing")
         elif stored[name].shape != empty.shape:
@@ -135,7 +135,7 @@ def save(
     folder: str | os.PathLike[str], cfg: Config, state: dict[str, Tensor], names: LabelMap | None
 ) -> None:
     if cfg.MODEL.ROI_ATTRIBUTE_HEAD.SHARE_BOX_FEATURE_EXTRACTOR:
-        state = {key: value for key, value in state.items() if not key.startswith(_ATTRIBUTE_STAGE)}
+        state = {key: value for key, value in state.items() if not key.startswith(ATTRIBUTE_STAGE)}
     with staged_folder(folder) as stage:
         try:
             save_file({key: value.contiguous() for key, value in state.items()}, stage / "model.safetensors")

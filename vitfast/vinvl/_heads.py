@@ -93,7 +93,8 @@ class AttributePredictor(nn.Module):
         head = cfg.MODEL.ROI_ATTRIBUTE_HEAD
         self.cls_embedding = nn.Embedding(cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES, head.CLS_EMD_DIM)
         nn.init.normal_(self.cls_embedding.weight, std=0.01)
-        self.fc_attr = normal(nn.Linear(width + head.CLS_EMD_DIM, head.ATTR_EMD_DIM), 0.01)
+        joined = width + head.CLS_EMD_DIM
+        self.fc_attr = normal(nn.Linear(joined, head.ATTR_EMD_DIM), (2 / joined) ** 0.5)
         self.attr_score = normal(nn.Linear(head.ATTR_EMD_DIM, head.NUM_ATTRIBUTES), 0.01)
 
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:

@@ -1,0 +1,228 @@
+"""Merging a corpus, training on it and scoring the result."""
+
+import json
+import random
+from collections import Counter
+
+import pytest
+import torch
+import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from safetensors.torch import load_file
+from torchvision.models.resnet import Bottleneck, ResNet
+
+from examples.shapes import DETECTOR, draw_scenes
+from tests.support.detectors import random_detector
+from vitfast.cli import main
+from vitfast.vinvl import AttrRCNN, RegionExtractor, _start, load_config
+from vitfast.vinvl._checkpoints import LabelMap
+from vitfast.vinvl._coco import Aliases, open_annotated, read_coco
+from vitfast.vinvl._corpus import Augmented, Corpus, class_aware_repeats
+from vitfast.vinvl._evaluation import Evaluation
+from vitfast.vinvl._inputs import prepare
+from vitfast.vinvl._training import Detection
+
+
+def vinvl(*arguments):
+    return main(["vinvl", *map(str, arguments)])
+
+
+def annotate(path, *pictures):
+    """A COCO file about the `photos` fixture. Each picture is a list of names, or of (name, extra fields)."""
+    pictures = [[(one, {}) if isinstance(one, str) else one for one in picture] for picture in pictures]
+    names = sorted({name for picture in pictures for name, _ in picture})
+    sizes = [
+        {"width": 60, "height": 40} if i % 3 else {"width": 30, "height": 50} for i in range(len(pictures))
+    ]
+    tree = {
+        "categories": [{"id": 10 + index, "name": name} for index, name in enumerate(names)],
+        "attributes": [{"id": 5, "name": "Red"}],
+        "images": [{"id": i, "file_name": f"photo_{i:03}.png", **size} for i, size in enumerate(sizes)],
+        "annotations": [
+            {"image_id": index, "category_id": 10 + names.index(name), "bbox": [2, 3, 20, 30], **extra}
+            for index, picture in enumerate(pictures)
+            for name, extra in picture
+        ],
+    }
+    path.write_text(json.dumps(tree))
+    return path
+
+
+@pytest.mark.parametrize(
+    "aliases",
+    ["bicycle,bike,cycle\nsofa,couch\n", '\ufeffAliases\r\n\r\n"Bicycle"; Bike ;cycle\r\nSOFA\tcouch\t\r\n'],
+)
+def test_merge(aliases, photos, tmp_path):
+    red, both = {"attributes": [5]}, {"attributes": ["red", "odd"]}
+    ignored = [("dog", {"iscrowd": 1}), ("dog", {"bbox": [70, 0, 5, 5]})]
+    base = annotate(
+        tmp_path / "a.json", [("bike", red), "dog"], [("bike", both), "cycle", "dog"], ["yak", *ignored]
+    )
+    plain = annotate(tmp_path / "b.json", ["Bicycle", "Couch"])
+    sampled = annotate(tmp_path / "c.json", ["sofa"], ["Dog"] * 3, ["Dog"] * 2)
+    (tmp_path / "aliases.txt").write_bytes(aliases.encode())
+    sources = ["--base", base, photos, 8, "--add", plain, photos, 3, "--add-sampled", sampled, photos, 2]
+    options = ["--aliases", tmp_path / "aliases.txt", "--min-instances", 2, "--sample-to", 5]
+    assert vinvl("merge", *sources, *options, "--out", tmp_path / "corpus") == 0
+    corpus = Corpus(tmp_path / "corpus")
+    assert corpus.label_map == LabelMap({1: "bike", 2: "dog", 3: "couch"}, {1: "red"})
+    examples = Counter(tuple(corpus[index]["labels"]) for index in range(len(corpus)))
+    assert examples == {(1, 2): 8, (1, 1, 2): 8, (1, 3): 3, (3,): 10, (2, 2, 2): 2, (2, 2): 2}
+    assert (corpus[8]["boxes"][0], corpus[8]["attributes"]) == ([2, 3, 21, 32], [[1], [], []])
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 5), min_size=1, max_size=4), min_size=1, max_size=30), st.integers(0, 60)
+)
+def test_class_aware_sampling_reaches_the_floor_and_repeats_nothing_needlessly(labels, least):
+    repeats, before, after = class_aware_repeats(labels, least), Counter(), Counter()
+    for own, times in zip(labels, repeats, strict=True):
+        before.update(own), after.update(own * times)
+    assert min(after.values()) >= least
+    assert (repeats - 1).sum() <= sum(max(least - count, 0) for count in before.values())
+    assert all(
+        times == 1 for own, times in zip(labels, repeats, strict=True) if min(map(before.get, own)) >= least
+    )
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "message"),
+    [
+        ("annotations", {"bbox": [1, 2, 3]}, r"annotations\[0\]: bbox must be"),
+        ("annotations", {"category_id": 99}, "none of the categories has id 99"),
+        ("annotations", {"image_id": 99}, "none of the images has id 99"),
+        ("images", {"file_name": "gone.png"}, r"images\[0\]: there is no picture"),
+        ("images", {"id": 1}, "id 1 comes twice"),
+    ],
+)
+def test_a_bad_annotation_is_named(part, change, message, photos, tmp_path):
+    tree = json.loads((path := annotate(tmp_path / "a.json", ["dog"], ["dog"])).read_text())
+    tree[part][0].update(change)
+    path.write_text(json.dumps(tree))
+    with pytest.raises(ValueError, match=message):
+        read_coco(path, photos)
+
+
+def test_pictures_open_as_they_were_annotated(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (60, 40)).save(path := tmp_path / "turned.jpg", exif=exif)
+    assert [open_annotated(path, size).size for size in [(60, 40), (400, 600)]] == [(60, 40), (40, 60)]
+    with pytest.raises(ValueError, match="annotations say 90 x 20"):
+        open_annotated(path, (90, 20))
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    for split, count in [("train", 200), ("test", 20)]:
+        draw_scenes(folder / split, count, seed=count)
+    (folder / "tiny.json").write_text(json.dumps(DETECTOR))
+    assert (
+        vinvl("merge", "--base", folder / "train.json", folder / "train", 1, "--out", folder / "corpus") == 0
+    )
+    return folder
+
+
+def train(scenes, out, *options):
+    common = ["--data", scenes / "corpus", "--out", out, "--warmup", 10, "--batch-size", 4]
+    start = [] if "--detector" in options else ["--backbone", "none", "--settings", scenes / "tiny.json"]
+    return vinvl("train", *common, *start, *options)
+
+
+def test_boxes_follow_the_scaling_and_the_flip(scenes):
+    data = Augmented(Corpus(scenes / "corpus"), load_config(None, {"INPUT.MIN_SIZE_TRAIN": (64, 96)}))
+    random.seed(0)
+    seen = set()
+    for _ in range(16):
+        pixels, target = data[0]
+        seen.add((target.size, bool(target.bbox[0, 0] < target.bbox[1, 0])))
+        ys, xs = (pixels.amax(0) - pixels.amin(0) > 100).nonzero().T
+        extent = torch.stack([xs.min(), ys.min(), xs.max(), ys.max()]).float()
+        expected = torch.cat([target.bbox[:, :2].amin(0), target.bbox[:, 2:].amax(0)])
+        torch.testing.assert_close(extent, expected, atol=1.6, rtol=0)
+    assert len(seen) == 4
+
+
+def test_a_detector_learns_shapes_and_then_colours(scenes, tmp_path, capsys):
+    test, first, second = (scenes / "test.json", scenes / "test"), tmp_path / "first", tmp_path / "second"
+    adamw = ("--optimizer", "adamw", "--lr", 3e-3)
+    assert train(scenes, first, *adamw, "--steps", 200, "--val", *test) == 0
+    metrics = json.loads((first / "metrics.json").read_text())
+    assert metrics["mAP50"] > 0.5
+    capsys.readouterr()
+    assert vinvl("evaluate", *test, "--detector", first) == 0
+    assert json.loads(capsys.readouterr().out) == pytest.approx(metrics, abs=1e-3)
+    assert train(scenes, second, *adamw, "--steps", 200, "--detector", first, "--attributes") == 0
+    extractor = RegionExtractor(second)
+    assert extractor.model.cfg.MODEL.ROI_ATTRIBUTE_HEAD.LOSS_WEIGHT == 1.25
+    right = []
+    for photo in read_coco(*test):
+        found = extractor(photo.path, [(x, y, x + w, y + h) for _, (x, y, w, h), *_ in photo.instances])
+        right += [
+            next(iter(a)) == one.attributes[0]
+            for a, one in zip(found.attributes, photo.instances, strict=True)
+        ]
+    assert sum(right) > 0.6 * len(right)
+
+
+def test_a_resumed_run_equals_an_unbroken_one(scenes, tmp_path, monkeypatch):
+    options, step = ("--steps", 4, "--save-every", 2), Detection.step
+
+    def interrupted(task, batches, run):
+        if run.step == 3:
+            raise KeyboardInterrupt
+        return step(task, batches, run)
+
+    assert train(scenes, tmp_path / "whole", *options) == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(Detection, "step", interrupted)
+        assert train(scenes, tmp_path / "broken", *options) == 130
+    assert train(scenes, tmp_path / "broken", *options, "--resume", "--set", "MODEL.RPN.NMS_THRESH=0.1") == 1
+    assert train(scenes, tmp_path / "broken", *options, "--resume") == 0
+    weights = [load_file(tmp_path / name / "model.safetensors") for name in ("whole", "broken")]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+def test_scores_count_only_known_classes_and_forgive_crowds(photos, tmp_path):
+    crowd = ("thing 1", {"iscrowd": 1, "bbox": [30, 0, 30, 40]})
+    path = annotate(tmp_path / "a.json", ["Thing_1", "unicorn"], ["thing 2", crowd])
+    evaluation = Evaluation(random_detector(), path, photos, Aliases())
+    assert evaluation.unknown == ["unicorn"]
+    hit = {"image_id": 0, "category_id": 1, "bbox": [2, 3, 20, 30], "score": 0.5}
+    in_crowd = {"image_id": 1, "category_id": 1, "bbox": [35, 5, 9, 9], "score": 0.9}
+    assert evaluation.score([hit, in_crowd])["mAP"] == pytest.approx(0.5)
+    assert evaluation.score([])["mAP"] == 0
+
+
+@torch.no_grad()
+def test_an_imagenet_classifier_computes_the_same_as_a_backbone(photos, tmp_path):
+    classifier = ResNet(Bottleneck, [3, 4, 6, 3], groups=2, width_per_group=4).eval()
+    for norm in (module for module in classifier.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+        norm.running_var.uniform_(0.5, 2), norm.running_mean.normal_(0, 0.1)
+        norm.running_var[0], norm.weight[0] = 0, 1e-3  # a dead channel, which needs the epsilon
+    torch.save(classifier.state_dict(), path := tmp_path / "resnext.pth")
+    model = _start.from_imagenet(str(path), load_config(), {}, LabelMap({1: "dog"}, {}))
+    with Image.open(photos / "photo_001.png") as picture:
+        found = model.backbone(prepare(model.cfg, picture, picture.size)[None])
+        x = torchvision.transforms.functional.to_tensor(picture)
+    x = torchvision.transforms.functional.normalize(x, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    expected = torch.nn.Sequential(*list(classifier.children())[:8])(x[None])
+    found = model.roi_heads.box.feature_extractor.head(found)
+    torch.testing.assert_close(found, expected, atol=1e-4 * expected.max().item(), rtol=0)
+
+
+def test_fine_tuning_carries_classes_over_by_name(detector):
+    before, names = AttrRCNN.from_pretrained(detector), LabelMap({1: "new", 2: "thing 5"}, {1: "trait 9"})
+    old, new = before.state_dict(), _start.from_detector(str(detector), {}, names).state_dict()
+    for key, now, then in [
+        ("roi_heads.box.predictor.cls_score.weight", [0, 2], [0, 5]),
+        ("roi_heads.box.predictor.bbox_pred.weight", range(8, 12), range(20, 24)),
+        ("attribute.predictor.attr_score.weight", [1], [9]),
+        ("rpn.head.bbox_pred.weight", range(36), range(36)),
+    ]:
+        assert torch.equal(new[key][list(now)], old[key][list(then)])
+    with pytest.raises(ValueError, match="change the network"):
+        _start.from_detector(str(detector), {"MODEL.RESNETS.WIDTH_PER_GROUP": 4}, names)

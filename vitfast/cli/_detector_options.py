@@ -1,0 +1,52 @@
+"""The options of the commands that run the detector."""
+
+import argparse
+from typing import Any
+
+from vitfast.cli._options import add_device_options
+
+
+def add_set_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--set",
+        type=_setting,
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change the detector's settings, such as MODEL.ROI_HEADS.SCORE_THRESH=0.3",
+    )
+
+
+def _setting(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {text!r}")
+    return key.strip().upper(), value
+
+
+def add_extractor_options(parser: argparse.ArgumentParser, default_filter: str) -> None:
+    parser.add_argument("--detector", metavar="NAME", help="a folder, weights file or Hugging Face name")
+    parser.add_argument("--label-map", metavar="FILE", help="its class names, if not beside its weights")
+    parser.add_argument(
+        "--nms-filter",
+        type=int,
+        choices=(0, 1, 2),
+        help=f"2 is class-agnostic; 1 suits the released OSCAR+ checkpoints (default: {default_filter})",
+    )
+    add_set_option(parser)
+    add_device_options(parser)
+
+
+def extractor_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `RegionExtractor`. There is no default detector, since no official copy is online."""
+    if args.detector is None:
+        from vitfast.vinvl._checkpoints import WHAT_TO_GET
+
+        raise ValueError(f"--detector is missing. {WHAT_TO_GET}")
+    options = {
+        name: getattr(args, name) for name in ("detector", "label_map", "nms_filter", "device", "dtype")
+    }
+    return {name: value for name, value in options.items() if value is not None} | {
+        "overrides": dict(args.set)
+    }

@@ -1,0 +1,78 @@
+"""`vitfast extract`: pictures to the feature and label files that OSCAR+ reads."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from vitfast.cli._detector_options import add_extractor_options, extractor_options
+from vitfast.cli._options import positive, printable
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser(
+        "extract",
+        help="write pictures' region features for OSCAR+",
+        description="After an interruption, the same command goes on where it stopped.",
+    )
+    parser.add_argument("images", nargs="+", metavar="IMAGE", help="a picture, or a folder of them")
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR")
+    parser.add_argument(
+        "--layout",
+        choices=("caption", "retrieval"),
+        default="caption",
+        help="NAME.feature.tsv, NAME.label.tsv and NAME.yaml (default), or features.tsv and predictions.tsv",
+    )
+    parser.add_argument("--name", default="test", help="the caption layout's split (default: %(default)s)")
+    parser.add_argument("--captions", type=Path, metavar="FILE", help="a caption JSON for NAME.yaml to name")
+    parser.add_argument(
+        "--key",
+        choices=("stem", "name", "number"),
+        default="stem",
+        help="the path below the folder without its suffix (default), with it, or its last number",
+    )
+    parser.add_argument("--draw", action="store_true", help="also save pictures with boxes, in DIR/drawn")
+    parser.add_argument("--batch-size", type=positive, help="(default: 8 on a GPU, 1 on a CPU)")
+    parser.add_argument(
+        "--shard", type=_shard, metavar="I/N", help="do part I of N, from 0 (default: torchrun's rank)"
+    )
+    add_extractor_options(parser, "2")
+    parser.set_defaults(run=run)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    rank, _, ranks = text.partition("/")
+    if not (rank.isdecimal() and ranks.isdecimal() and int(rank) < int(ranks)):
+        raise argparse.ArgumentTypeError(f"expected I/N with I from 0 to N - 1, not {text!r}")
+    return int(rank), int(ranks)
+
+
+def run(args: argparse.Namespace) -> int:
+    from vitfast.vinvl import RegionExtractor
+    from vitfast.vinvl._extraction import Extraction, keyed_images
+
+    options = extractor_options(args)
+    extraction = Extraction(
+        keyed_images(args.images, args.key), args.out, args.layout, args.name, args.captions
+    )
+    rank, ranks = args.shard or (int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+    if args.device == torch.device("cuda"):
+        options["device"] = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+    manifest = extraction.run(
+        RegionExtractor(**options, batch_size=args.batch_size), rank, ranks, args.draw, _report
+    )
+    if manifest is None:
+        print(f"part {rank} of {ranks} is done; the last part to end writes the files")
+        return 0
+    skipped = len(manifest["unreadable"])
+    note = f"; {skipped} unreadable, listed in {extraction.name}.extract.json" if skipped else ""
+    print(f"{manifest['rows']} pictures in {printable(args.out)}{note}")
+    return int(skipped > 0 and (ranks == 1 or not manifest["rows"]))  # torchrun would kill the other ranks
+
+
+def _report(message: str) -> None:
+    tqdm.write(f"vitfast: {printable(message)}", file=sys.stderr)

@@ -1,0 +1,174 @@
+"""The merged training corpus: building it from several annotation files, and reading it."""
+
+import json
+import random
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vitfast.io._checkpoints import staged_folder
+from vitfast.io._tsv import TsvFile, write_tsv
+from vitfast.vinvl._boxes import BoxList
+from vitfast.vinvl._checkpoints import LabelMap, read_json
+from vitfast.vinvl._coco import Aliases, Instance, PathLike, Photo, open_annotated, read_coco
+from vitfast.vinvl._config import Config
+from vitfast.vinvl._inputs import prepare, resized
+
+VERSION = 1
+_MOST_ATTRIBUTES = 16  # of one box
+
+
+class Source(NamedTuple):
+    annotations: PathLike
+    images: PathLike
+    copies: int = 1
+    sampled: bool = False  # by class
+
+
+def merge(
+    sources: Sequence[Source], out: PathLike, aliases: Aliases, min_instances: int, sample_to: int
+) -> dict[str, Any]:
+    """Write the corpus, and return its summary. The first source is the base of the vocabulary."""
+    classes: dict[str, int] = {}  # by what a class's aliases share
+    names, attributes = LabelMap({}, {}), dict[str, int]()
+    summaries: list[dict[str, Any]] = []
+    repeats: list[int] = []
+
+    def rows() -> Iterator[tuple[int, str]]:
+        for index, source in enumerate(sources):  # one at a time in memory
+            photos = read_coco(source.annotations, source.images)
+            for photo in photos:
+                photo.instances = [one for one in photo.instances if not one.crowd and _corners(one, photo)]
+            if index == 0:
+                attributes.update(_drop_rare(photos, aliases, min_instances))
+            if not (photos := [photo for photo in photos if photo.instances]):
+                floor = f" of a class with {min_instances} instances (--min-instances)" if index == 0 else ""
+                raise ValueError(f"{source.annotations} has no usable box{floor}")
+            known = len(classes)
+            for name, _ in Counter(one.name for photo in photos for one in photo.instances).most_common():
+                names.classes.setdefault(classes.setdefault(aliases(name), len(classes) + 1), name)
+            labels = [[classes[aliases(one.name)] for one in photo.instances] for photo in photos]
+            times = source.copies * class_aware_repeats(labels, sample_to if source.sampled else 0)
+            summaries.append(
+                {"annotations": str(source.annotations), "pictures": len(photos)}
+                | {"examples": int(times.sum()), "new_classes": len(classes) - known}
+            )
+            repeats.extend(times.tolist())
+            for photo, own in zip(photos, labels, strict=True):
+                yield index, json.dumps(_record(photo, own, attributes))
+
+    with staged_folder(out) as stage:
+        write_tsv(stage / "corpus.tsv", rows())
+        names.attributes.update({index: name for name, index in attributes.items()})
+        names.write(stage / "labelmap.json")
+        summary = {
+            "version": VERSION,
+            "classes": len(classes),
+            "attributes": len(attributes),
+            "sources": summaries,
+        }
+        (stage / "corpus.json").write_text(json.dumps(summary | {"repeats": repeats}) + "\n")
+    return summary
+
+
+def class_aware_repeats(labels: Sequence[Iterable[int]], least: int) -> np.ndarray:
+    """How often to take each picture so that every class has `least` instances.
+
+    Rare classes go first, since what they repeat also counts for the common ones.
+    """
+    pictures_of = defaultdict(list)
+    for picture, own in enumerate(labels):
+        for label in own:
+            pictures_of[label].append(picture)
+    repeats, shuffler = np.ones(len(labels), np.int64), np.random.default_rng(0)
+    for instances in sorted(pictures_of.values(), key=len):
+        if (lacking := least - repeats[instances].sum()) > 0:
+            pictures, counts = np.unique(instances, return_counts=True)
+            rounds, rest = divmod(lacking, len(instances))
+            order = shuffler.permutation(len(pictures))
+            repeats[pictures] += rounds
+            repeats[pictures[order[counts[order].cumsum() - counts[order] < rest]]] += 1
+    return repeats
+
+
+def _drop_rare(photos: list[Photo], aliases: Aliases, least: int) -> dict[str, int]:
+    """Remove the instances of rare classes, and number the attributes that are not rare."""
+    counts = Counter(aliases(one.name) for photo in photos for one in photo.instances)
+    for photo in photos:
+        photo.instances = [one for one in photo.instances if counts[aliases(one.name)] >= least]
+    counts = Counter(name for photo in photos for one in photo.instances for name in one.attributes)
+    return {name: index for index, (name, count) in enumerate(counts.most_common(), 1) if count >= least}
+
+
+def _corners(instance: Instance, photo: Photo) -> list[float] | None:
+    """The box's first and last pixels within the picture, or None if it covers less than a pixel of it."""
+    (x, y, width, height), (right, bottom) = instance.bbox, photo.size
+    box = [max(x, 0), max(y, 0), min(x + width, right) - 1, min(y + height, bottom) - 1]
+    return box if box[2] >= box[0] and box[3] >= box[1] else None
+
+
+def _record(photo: Photo, labels: list[int], attributes: dict[str, int]) -> dict[str, Any]:
+    return {
+        "path": str(photo.path.absolute()),
+        "size": photo.size,
+        "boxes": [_corners(one, photo) for one in photo.instances],
+        "labels": labels,
+        "attributes": [[attributes[a] for a in one.attributes if a in attributes] for one in photo.instances],
+    }
+
+
+class Corpus:
+    """A merged corpus, with each picture as often as the merge asked for. Rows are read when needed."""
+
+    def __init__(self, folder: PathLike) -> None:
+        if not (path := Path(folder, "corpus.json")).is_file():
+            raise FileNotFoundError(f"{folder} holds no corpus.json: make it with `vitfast vinvl merge`")
+        summary = read_json(path)
+        if (version := summary.get("version")) != VERSION:
+            raise ValueError(f"{path} has format version {version}; this vitfast reads {VERSION}")
+        self.label_map, self._rows = (
+            LabelMap.read(Path(folder, "labelmap.json")),
+            TsvFile(Path(folder, "corpus.tsv")),
+        )
+        self._ends = np.cumsum(summary["repeats"])
+        if len(self._ends) != len(self._rows):
+            raise ValueError(
+                f"{path} counts {len(self._ends)} pictures, but corpus.tsv has {len(self._rows)}"
+            )
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row = int(self._ends.searchsorted(index, "right"))
+        fields = self._rows[row]
+        try:
+            return json.loads(fields[-1])
+        except ValueError as error:
+            raise ValueError(f"{self._rows.where(row)}: not JSON ({error})") from error
+
+
+class Augmented:
+    """A corpus as the detector's input: at one of several scales, and flipped at random."""
+
+    def __init__(self, corpus: Corpus, cfg: Config) -> None:
+        self.corpus, self.cfg = corpus, cfg
+
+    def __len__(self) -> int:
+        return len(self.corpus)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, BoxList]:
+        record, settings = self.corpus[index], self.cfg.INPUT
+        image = open_annotated(record["path"], record["size"])
+        size = resized(image.size, random.choice(settings.MIN_SIZE_TRAIN), settings.MAX_SIZE_TRAIN)
+        pixels, target = prepare(self.cfg, image, size), BoxList(record["boxes"], record["size"]).resize(size)
+        if random.random() < settings.HORIZONTAL_FLIP_PROB_TRAIN:
+            pixels, target.bbox[:, [0, 2]] = pixels.flip(2), size[0] - 1 - target.bbox[:, [2, 0]]
+        padded = [(own + [0] * _MOST_ATTRIBUTES)[:_MOST_ATTRIBUTES] for own in record["attributes"]]
+        target.extra_fields.update(labels=torch.tensor(record["labels"]), attributes=torch.tensor(padded))
+        return pixels, target

@@ -1,0 +1,209 @@
+"""From pictures to the regions that OSCAR+ reads."""
+
+import colorsys
+import copy
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, overload
+
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from vitfast.io._images import open_image, upright_rgb
+from vitfast.vinvl._boxes import BoxList
+from vitfast.vinvl._checkpoints import WHAT_TO_GET, LabelMap
+from vitfast.vinvl._config import make_config
+from vitfast.vinvl._inputs import prepare
+from vitfast.vinvl._model import AttrRCNN
+
+Picture = str | os.PathLike[str] | Image.Image
+_Loaded = tuple[Tensor, tuple[int, int]]  # the detector's input, and the picture's own size
+
+_WINDOW = 4  # batches that are read ahead, and searched for pictures of one size
+
+
+@dataclass(frozen=True)
+class Regions:
+    """What the detector found in one picture. Tensors are float32 and on the CPU.
+
+    Attributes:
+        size: the upright picture's (width, height).
+        boxes: (n,4) as x1, y1, x2, y2, in its pixels.
+        attributes: for each region, the names of its attributes with their scores, best first.
+        features: (n,2054): the 2048 pooled values, then the box's corners and sides as shares of `size`.
+    """
+
+    size: tuple[int, int]
+    boxes: Tensor
+    names: list[str]
+    scores: Tensor
+    attributes: list[dict[str, float]]
+    features: Tensor
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def objects(self) -> list[dict[str, Any]]:
+        """The regions as Oscar's label files list them."""
+        rows = zip(self.names, self.boxes.tolist(), self.scores.tolist(), self.attributes, strict=True)
+        return [
+            {"class": name, "rect": box, "conf": score, "attributes": [*own], "attr_scores": [*own.values()]}
+            for name, box, score, own in rows
+        ]
+
+    def draw(self, picture: Picture) -> Image.Image:
+        """A copy of the picture with each box, its best attribute, its name and its score."""
+        canvas = _open(picture)
+        pen, line = ImageDraw.Draw(canvas), max(1, max(canvas.size) // 400)
+        font = ImageFont.load_default(max(10, max(canvas.size) // 60))
+        for index, region in reversed(list(enumerate(self.objects()))):  # the best ends up on top
+            colour = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(index * 0.618 % 1, 0.6, 1))
+            x1, y1, x2, y2 = region["rect"]
+            text = " ".join([*region["attributes"][:1], region["class"], f"{region['conf']:.2f}"])
+            pen.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=colour, width=line)
+            pen.rectangle(pen.textbbox((x1, y1), text, font, "lt"), colour)
+            pen.text((x1, y1), text, "black", font, "lt")
+        return canvas
+
+
+class RegionExtractor:
+    """A frozen detector with its pre- and post-processing.
+
+    Args:
+        detector: what `AttrRCNN.from_pretrained` takes, or a model, which is copied.
+        nms_filter: 2 is class-agnostic. Released OSCAR+ checkpoints were reportedly trained on 1.
+        overrides: other settings, by dotted key.
+        label_map: a JSON file of names, if none lies beside the weights.
+        device: by default a GPU if there is one.
+        dtype: of the convolutions. Scores and boxes are computed in float32.
+        batch_size: the most pictures in one pass. Only those of one size share a pass, since padding would
+            make a picture's features depend on its neighbours.
+    """
+
+    def __init__(
+        self,
+        detector: str | os.PathLike[str] | AttrRCNN,
+        *,
+        nms_filter: int = 2,
+        overrides: Mapping[str, Any] | None = None,
+        label_map: str | os.PathLike[str] | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype = torch.float32,
+        batch_size: int | None = None,
+    ) -> None:
+        if batch_size is not None and batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, not {batch_size}")
+        settings = {"MODEL.ROI_HEADS.NMS_FILTER": nms_filter, "TEST.IGNORE_BOX_REGRESSION": True}
+        settings |= {**(overrides or {}), "TEST.OUTPUT_FEATURE": True}
+        if isinstance(detector, AttrRCNN):
+            model = copy.deepcopy(detector)
+            model.cfg = make_config(model.cfg, settings)
+        else:
+            model = AttrRCNN.from_pretrained(detector, settings)
+        if (names := model.label_map if label_map is None else LabelMap.read(Path(label_map))) is None:
+            raise ValueError(
+                f"the detector came with no label map, so its classes have no names. {WHAT_TO_GET}"
+            )
+        if names.classes.keys() != set(range(1, classes := model.cfg.MODEL.ROI_BOX_HEAD.NUM_CLASSES)):
+            raise ValueError(
+                f"the label map has {len(names.classes)} classes, but the detector ids 1 to {classes - 1}"
+            )
+        device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.model, self.label_map = model.to(device)._freeze(dtype), names
+        self.batch_size = batch_size or (1 if device.type == "cpu" else 8)
+
+    @overload
+    def __call__(self, pictures: Picture, boxes: Any = None) -> Regions: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, pictures: Iterable[Picture]) -> list[Regions]: ...
+    def __call__(self, pictures: Any, boxes: Any = None) -> Regions | list[Regions]:
+        """The regions of a path or PIL image, or of each of several.
+
+        Args:
+            boxes: (n,4) in the pixels of a single picture: describe these, in order, and no others.
+        """
+        if isinstance(pictures, (str, os.PathLike, Image.Image)):
+            return self._detect([self._load(pictures)], boxes)[0]
+        if boxes is not None:
+            raise ValueError("boxes go with a single picture, not with a list")
+        results = []
+        for result in self.stream(pictures):
+            if isinstance(result, ValueError):
+                raise result
+            results.append(result)
+        return results
+
+    def stream(self, pictures: Iterable[Picture]) -> Iterator[Regions | ValueError]:
+        """For each picture in turn its regions, or the reason why it is unreadable. Threads read ahead."""
+        pictures, pool = iter(pictures), ThreadPoolExecutor(min(self.batch_size, 4))
+        length = 1 if self.batch_size == 1 else _WINDOW * self.batch_size
+
+        def request() -> list[Any]:
+            return [pool.submit(self._load, picture) for picture in itertools.islice(pictures, length)]
+
+        try:
+            coming = request()
+            while coming:
+                window, coming = coming, request()
+                results: dict[int, Regions | ValueError] = {}
+                by_size = defaultdict(list)
+                for index, future in enumerate(window):
+                    try:
+                        by_size[future.result()[0].shape].append(index)
+                    except ValueError as error:
+                        results[index] = error
+                for group in by_size.values():
+                    for start in range(0, len(group), self.batch_size):
+                        batch = group[start : start + self.batch_size]
+                        results.update(
+                            zip(batch, self._detect([window[i].result() for i in batch]), strict=True)
+                        )
+                yield from (results[index] for index in range(len(window)))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _load(self, picture: Picture) -> _Loaded:
+        image = _open(picture)
+        return prepare(self.model.cfg, image), image.size
+
+    @torch.no_grad()
+    def _detect(self, batch: Sequence[_Loaded], boxes: Any = None) -> list[Regions]:
+        (pixels, sizes), model, targets = zip(*batch, strict=True), self.model, None
+        if boxes is not None:
+            model, targets = copy.copy(model), [BoxList(boxes, sizes[0]).resize(pixels[0].shape[:0:-1])]
+            model.cfg = make_config(
+                model.cfg, {f"MODEL.{part}.FORCE_BOXES": True for part in ("RPN", "ROI_BOX_HEAD")}
+            )
+        return [
+            self._regions(found.resize(size))
+            for found, size in zip(model(pixels, targets), sizes, strict=True)
+        ]
+
+    def _regions(self, found: BoxList) -> Regions:
+        boxes, fields = found.bbox.cpu(), found.extra_fields
+        attributes: list[dict[str, float]] = [{} for _ in boxes]
+        if "attr_scores" in fields:
+            rows = zip(fields["attr_labels"].tolist(), fields["attr_scores"].tolist(), strict=True)
+            names = self.label_map.attributes
+            attributes = [{names.get(i, str(i)): p for i, p in zip(*row, strict=True) if p} for row in rows]
+        corners = boxes / torch.tensor(found.size * 2)
+        return Regions(
+            found.size,
+            boxes,
+            [self.label_map.classes[label] for label in fields["labels"].tolist()],
+            fields["scores"].cpu(),
+            attributes,
+            torch.cat([fields["box_features"].cpu(), corners, corners[:, 2:] - corners[:, :2]], 1),
+        )
+
+
+def _open(picture: Picture) -> Image.Image:
+    if not isinstance(picture, (str, os.PathLike, Image.Image)):
+        raise TypeError(f"a picture is a path or a PIL image, not {type(picture).__name__}")
+    return upright_rgb(picture) if isinstance(picture, Image.Image) else open_image(picture)
