@@ -1,9 +1,8 @@
-"""Measuring this machine: clocks, peak memory, and the rates that put a floor under any kernel's time."""
+"""Measuring this machine: peak memory, and the rates that put a floor under any kernel's time."""
 
 import ctypes
 import functools
 import re
-import time
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
@@ -11,20 +10,8 @@ from typing import Any
 
 import torch
 
+from vitfast._bench.measure import finished, seconds
 from vitfast.ops._backends import extension
-
-
-def finished(work: Callable[[], Any], device: str) -> Any:
-    result = work()
-    if device == "cuda":
-        torch.cuda.synchronize()
-    return result
-
-
-def seconds(work: Callable[[], Any], device: str) -> float:
-    start = time.perf_counter()
-    finished(work, device)
-    return time.perf_counter() - start
 
 
 def with_peak_memory(work: Callable[[], Any], device: str) -> tuple[Any, int]:

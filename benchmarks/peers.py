@@ -1,11 +1,16 @@
-"""The strongest forms of the peers. Some compete only on a GPU."""
+"""The strongest forms of the peers."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
+import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from vitfast._bench.work import with_gradients as with_gradients
 
 _SDPA_BACKENDS = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
@@ -32,13 +37,28 @@ def _through(backend: SDPBackend, work: Callable[[], Any]) -> Any:
         return work()
 
 
-def eager_and_compiled(name: str, function: Callable[..., Any], device: str) -> dict[str, Callable[..., Any]]:
-    if device == "cpu":
+def eager_and_compiled(
+    name: str, function: Callable[..., Any], device: str, on_cpu: bool = False
+) -> dict[str, Callable[..., Any]]:
+    """Compiling for a CPU takes minutes, so it is kept for the rows that ask."""
+    if device == "cpu" and not on_cpu:
         return {name: function}
     torch.compiler.reset()
     return {name: function, f"{name}, compiled": torch.compile(function, dynamic=False)}
 
 
-def with_gradients(function: Callable[..., Any], inputs: list[torch.Tensor], upstream: torch.Tensor) -> Any:
-    out = function(*inputs)
-    return out.detach(), *torch.autograd.grad(out, [x for x in inputs if x.requires_grad], upstream)
+def openvino_form(model: torch.nn.Module, example: torch.Tensor, dtype: torch.dtype) -> Callable[[], Any]:
+    """A float32 model's first output for `example`, compiled for that one shape and for low latency."""
+    with mock.patch.dict(os.environ, CI="true"):  # or it sends usage reports, from its import on
+        openvino = pytest.importorskip("openvino")
+        converted = openvino.convert_model(model, example_input=example, input=list(example.shape))
+    core = openvino.Core()
+    narrow = dtype == torch.bfloat16 and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "bf16" if narrow else "f32",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "ENABLE_HYPER_THREADING": True,  # so that it has as many threads as torch
+    }
+    compiled = core.compile_model(converted, "CPU", settings)
+    return lambda: torch.from_numpy(compiled(example.numpy())[0])

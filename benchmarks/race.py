@@ -4,7 +4,6 @@ import datetime
 import json
 import os
 import statistics
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,23 +11,10 @@ from typing import Any
 import torch
 
 from benchmarks import machine
-
-Work = Callable[[], Any]
+from vitfast._bench.measure import Work, assert_agree, finished, seconds
 
 SECONDS_PER_ROW, FEWEST_ROUNDS, MOST_ROUNDS = 4, 5, 200
 SHORTEST_SAMPLE = 2e-3  # quicker work is repeated inside a sample, so that a GPU's queue stays full
-
-
-def assert_agree(found: Any, expected: Any) -> None:
-    """Integers exactly; floats to their dtype's rounding, as a share of the largest value."""
-    if isinstance(expected, (tuple, list)):
-        for pair in zip(found, expected, strict=True):
-            assert_agree(*pair)
-    elif isinstance(expected, torch.Tensor) and expected.is_floating_point():
-        tolerance = 1e-3 if expected.dtype == torch.float32 else 5e-2
-        torch.testing.assert_close(found, expected, atol=tolerance * expected.abs().max().item(), rtol=0)
-    else:
-        torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
 
 @dataclass
@@ -49,6 +35,7 @@ class Race:
         flops: tuple[float, torch.dtype] | None = None,
         traffic: float | None = None,
         check: Work | None = None,
+        threads: int | None = None,
     ) -> dict[str, Any]:
         """Time `ours` beside `peers`, and record the row.
 
@@ -56,19 +43,16 @@ class Race:
             reach: the ratio to the fastest peer that the project aims for.
             flops, traffic: the arithmetic, and the bytes read and written, that the work cannot avoid.
             check: shows that the answers agree, where the returned values cannot (under dropout, say).
+            threads: for a row that does not use all of torch's. It has no floor.
         """
-        runners = {"vitfast": ours, **peers}
-        memory, answers = {}, []
-        for runner, work in runners.items():
-            answer, memory[runner] = self._warm_up(work)
-            answers.append(answer if check is None else None)
-        if check is not None:
-            check()
-        for answer in answers[1:]:
-            assert_agree(answers[0], answer)
-        del answers, answer
-
-        times = self._interleave(runners)
+        if threads is not None:
+            name, flops, traffic = f"{name}, {threads} thread{'s' * (threads > 1)}", None, None
+        usual = torch.get_num_threads()
+        torch.set_num_threads(threads or usual)
+        try:
+            times, memory = self._run({"vitfast": ours, **peers}, check)
+        finally:
+            torch.set_num_threads(usual)
         row = {
             "group": self.group,
             "ms": {runner: float(f"{1000 * value:.4g}") for runner, value in times.items()},
@@ -82,13 +66,25 @@ class Race:
         self._record(name, row)
         return row
 
+    def _run(self, runners: dict[str, Work], check: Work | None) -> tuple[dict[str, float], dict[str, int]]:
+        memory, answers = {}, []
+        for runner, work in runners.items():
+            answer, memory[runner] = self._warm_up(work)
+            answers.append(answer if check is None else None)
+        if check is not None:
+            check()
+        for answer in answers[1:]:
+            assert_agree(answers[0], answer)
+        del answers, answer
+        return self._interleave(runners), memory
+
     def _warm_up(self, work: Work) -> tuple[Any, int]:
         if self.device == "cuda":
-            machine.finished(work, self.device)  # compilation is not part of the peak
+            finished(work, self.device)  # compilation is not part of the peak
         return machine.with_peak_memory(work, self.device)
 
     def _interleave(self, runners: dict[str, Work]) -> dict[str, float]:
-        once = {runner: machine.seconds(work, self.device) for runner, work in runners.items()}
+        once = {runner: seconds(work, self.device) for runner, work in runners.items()}
         repeats = {runner: 1 if self.tiny else 1 + int(SHORTEST_SAMPLE / once[runner]) for runner in runners}
         affordable = int(SECONDS_PER_ROW / sum(once[runner] * repeats[runner] for runner in runners))
         samples: dict[str, list[float]] = {runner: [] for runner in runners}
@@ -98,7 +94,7 @@ class Race:
                 for _ in range(repeats[runner]):
                     runners[runner]()
 
-            samples[runner].append(machine.seconds(repeated, self.device) / repeats[runner])
+            samples[runner].append(seconds(repeated, self.device) / repeats[runner])
 
         def sample_peers() -> None:
             for runner in list(runners)[1:]:

@@ -40,10 +40,11 @@ def test_add_layer_norm(race, device, tiny, rows, dtype, training, reach):
     def in_float32(*tensors, p):  # eager's bf16 sums down a column lose more than the tolerance
         return unfused(*(x.float() for x in tensors), p).to(dtype)
 
+    peers = eager_and_compiled("torch", unfused, device, on_cpu=not tiny)
     race(
         f"{'Forward + backward, dropout 0.1' if training else 'Forward'}, {rows} x 768, {SHORT_NAMES[dtype]}",
         partial(step, fused),
-        {name: partial(step, peer) for name, peer in eager_and_compiled("torch", unfused, device).items()},
+        {name: partial(step, peer) for name, peer in peers.items()},
         reach=reach,
         traffic=(8 if training else 3) * upstream.nbytes,
         check=lambda: assert_agree(step(fused, 0.0), step(in_float32, 0.0)),

@@ -3,30 +3,13 @@
 from functools import partial
 
 import pytest
-import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from benchmarks.peers import sdpa_forms, with_gradients
 from benchmarks.race import assert_agree
 from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu
 from vitfast import ops
-
-
-def projections(batch, heads, length, dtype, device):
-    """Q, K, V and an output gradient, laid out as a model's linear layers leave them."""
-    return [
-        torch.randn(batch, length, heads, 64, dtype=dtype, device=device).transpose(1, 2) for _ in range(4)
-    ]
-
-
-def half_hidden_in_runs(batch, length, device):
-    """Padding after the text and after the regions, as in a vision-language batch."""
-    text, position = length * 128 // 178, torch.arange(length)
-    share = (0.3 + 0.4 * (torch.arange(batch) + 0.5) / batch)[:, None]  # 30% to 70%, and a half on average
-    visible = torch.where(
-        position < text, position < share * text, position - text < (1 - share) * (length - text)
-    )
-    return visible[:, None, None].to(device)
+from vitfast._bench.work import half_hidden_in_runs, projections
 
 
 @pytest.mark.parametrize(
@@ -34,7 +17,10 @@ def half_hidden_in_runs(batch, length, device):
     [
         cpu(8, 197, BF16, 2),
         cpu(8, 197, F32, 1.4),
-        *(cpu(batch, length, F32, None) for batch, length in [(1, 197), (32, 50), (2, 577)]),
+        *(
+            cpu(batch, length, F32, None)
+            for batch, length in [(1, 197), (80, 197), (32, 50), (2, 577), (1, 1970)]
+        ),
         *(gpu(256, length, BF16, 1) for length in (50, 197, 577)),
     ],
 )
@@ -48,6 +34,13 @@ def test_forward(race, device, tiny, batch, length, dtype, reach):
         flops=(4 * q.numel() * length, dtype),
         traffic=4 * q.nbytes,
     )
+
+
+@pytest.mark.cpu_row
+def test_forward_on_one_thread(race, tiny):
+    q, k, v, _ = projections(*((1, 2, 9) if tiny else (8, 12, 197)), F32, "cpu")
+    name = "Forward, 8 x 12 x 197 x 64, float32"
+    race(name, partial(ops.attention, q, k, v), {"SDPA": partial(sdpa, q, k, v)}, threads=1)
 
 
 @pytest.mark.parametrize(

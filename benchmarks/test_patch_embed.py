@@ -4,16 +4,11 @@ from functools import partial
 
 import pytest
 import torch
-from torch.nn.functional import conv2d
 
 from benchmarks.peers import eager_and_compiled, with_gradients
 from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu
 from vitfast import ops
-
-
-def conv_cat_add(images, weight, bias, cls_token, pos_embed):
-    patches = conv2d(images, weight, bias, stride=weight.shape[2:]).flatten(2).transpose(1, 2)
-    return torch.cat([cls_token.expand(len(images), -1, -1), patches], dim=1) + pos_embed
+from vitfast._bench.work import conv_cat_add
 
 
 @pytest.mark.parametrize(
@@ -22,6 +17,7 @@ def conv_cat_add(images, weight, bias, cls_token, pos_embed):
         cpu(8, 16, BF16, False, 1.3),
         cpu(8, 16, F32, False, 1),
         cpu(1, 16, F32, False, None),
+        cpu(80, 16, F32, False, None),
         cpu(8, 14, F32, False, None),
         cpu(8, 16, F32, True, None),
         gpu(256, 16, BF16, False, 1.5),
@@ -39,14 +35,12 @@ def test_patch_embed(race, device, tiny, batch, patch, dtype, backward, reach):
     def work(embed):
         return partial(with_gradients, embed, inputs, upstream) if backward else partial(embed, *inputs)
 
+    peers = eager_and_compiled("conv + cat + add", conv_cat_add, device, on_cpu=bool(reach) and not tiny)
     race(
         f"{'Forward + backward' if backward else 'Forward'}, {batch} x 3 x 224 x 224 to 768, patch {patch}, "
         + SHORT_NAMES[dtype],
         work(ops.patch_embed),
-        {
-            name: work(peer)
-            for name, peer in eager_and_compiled("conv + cat + add", conv_cat_add, device).items()
-        },
+        {name: work(peer) for name, peer in peers.items()},
         reach=reach,
         flops=((4 if backward else 2) * images.numel() * width, dtype),
     )

@@ -1,0 +1,38 @@
+"""Timing work, and checking first that two ways of doing it agree."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Work = Callable[[], Any]
+
+
+def finished(work: Work, device: str) -> Any:
+    result = work()
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return result
+
+
+def seconds(work: Work, device: str) -> float:
+    start = time.perf_counter()
+    finished(work, device)
+    return time.perf_counter() - start
+
+
+def duration(ms: float) -> str:
+    return f"{ms / 1000:.3g} s" if ms >= 999.5 else f"{ms:.3g} ms"
+
+
+def assert_agree(found: Any, expected: Any) -> None:
+    """Integers exactly; floats to their dtype's rounding, as a share of the largest value."""
+    if isinstance(expected, (tuple, list)):
+        for pair in zip(found, expected, strict=True):
+            assert_agree(*pair)
+    elif isinstance(expected, torch.Tensor) and expected.is_floating_point():
+        tolerance = 1e-3 if expected.dtype == torch.float32 else 5e-2
+        torch.testing.assert_close(found, expected, atol=tolerance * expected.abs().max().item(), rtol=0)
+    else:
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
