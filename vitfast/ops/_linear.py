@@ -78,8 +78,10 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, derived:
         dense(weight) if derived is None else derived.get(("packed", x.dtype, weight.shape), [weight], pack)
     )
     bias = None if bias is None else dense(bias)
-    activation, variant = ("gelu", "none") if gelu else ("none", "")
-    return torch.ops.mkldnn._linear_pointwise(x, operand, bias, activation, [], variant)
+    if gelu and _capability() == "AVX512":  # the AVX2 form is slower than a pass of its own
+        return torch.ops.mkldnn._linear_pointwise(x, operand, bias, "gelu", [], "none")
+    out = torch.ops.mkldnn._linear_pointwise(x, operand, bias, "none", [], "")
+    return torch.ops.aten.gelu_(out) if gelu else out
 
 
 def _prefers_onednn(rows: int) -> bool:
