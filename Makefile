@@ -6,7 +6,7 @@ SOURCES := pyproject.toml setup.py $(shell find csrc -type f)
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,10 @@ lint: $(VENV)/dev.stamp
 bench: $(VENV)/bench.stamp
 	$(BIN)/pytest benchmarks
 	$(BIN)/python -m benchmarks.report
+
+# Offline, and installs nothing: it runs on $(PYTHON) as that is. See docs/gpu.md.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(STAGES) $(if $(RESULTS),--results "$(RESULTS)")
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -43,8 +43,11 @@ class Target:
 CPU_TARGETS = [
     pytest.param(Target("native", "cpu", name), id=f"native-{name}") for name in _C.instruction_sets()
 ]
-TRITON = Target("triton", "cuda" if torch.cuda.is_available() else "cpu")
-TRITON_TARGET = pytest.param(TRITON, id="triton-interpreter" if TRITON.interpreted else "triton-cuda")
+# `make gpu-check` runs what is marked `gpu`. Without a GPU, the same tests run in Triton's interpreter.
+if torch.cuda.is_available():
+    TRITON_TARGET = pytest.param(Target("triton", "cuda"), id="triton-cuda", marks=pytest.mark.gpu)
+else:
+    TRITON_TARGET = pytest.param(Target("triton", "cpu"), id="triton-interpreter")
 ENCODER_TARGETS = [*CPU_TARGETS, TRITON_TARGET]
 MAIN_TARGETS = [CPU_TARGETS[-1], TRITON_TARGET]
 

@@ -1,0 +1,112 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from benchmarks import report
+from benchmarks.gpu_check import __main__ as gpu_check
+from benchmarks.gpu_check.stages import ROOT, SWEPT_OPS, Stage, all_stages, select
+from benchmarks.gpu_check.sweep import SWEEPS, TABLE, fastest
+from vitfast.ops._triton import table
+
+SUITES = sorted(ROOT.glob("benchmarks/test_*.py"))
+
+
+def run(tmp_path, *stages, limit=600):
+    path = tmp_path / "results.json"
+    status = gpu_check.run(list(stages), gpu_check.open_results(path, rehearsal=True), path, limit)
+    return status, json.loads(path.read_text())["stages"]
+
+
+@pytest.mark.toolchain
+def test_rehearsal(tmp_path):
+    path = tmp_path / "results.json"
+    command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"RESULTS={path}", "STAGES=--rehearse"]
+    made = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    results = json.loads(path.read_text())
+    stages = results["stages"]
+    problems = [
+        stage.get("failed") or stage["output"] for stage in stages.values() if stage["status"] != "passed"
+    ]
+    assert made.returncode == 0, made.stdout + made.stderr + json.dumps(problems, indent=1)
+
+    assert results["rehearsal"]
+    assert list(stages) == ["build", "info", "selftest", "tests", "bench", "sweep"]
+    assert sum(stages["tests"]["skipped"].values()) > 0
+    assert stages["bench"]["passed"] >= len(results["rows"]) > len(SUITES)
+    assert report.section(results)
+    swept = {kernel for times in stages["sweep"]["microseconds"].values() for kernel in times[TABLE]}
+    assert swept == {kernel for kernel, _ in table.COMMON}
+
+
+def test_each_suite_and_sweep_is_a_stage_that_runs_alone():
+    stages = all_stages(rehearsal=False)
+    assert [ROOT / stage.arguments[-1] for stage in select(stages, ["bench"])] == SUITES
+    assert [stage.name for stage in select(stages, ["sweep:attention", "build"])] == [
+        "build",
+        "sweep:attention",
+    ]
+    assert tuple(SWEEPS) == SWEPT_OPS
+    with pytest.raises(ValueError, match="no stage test; the stages are build"):
+        select(stages, ["test"])
+
+
+def test_goes_on_past_a_crash_and_a_missing_package(tmp_path, capsys):
+    status, stages = run(
+        tmp_path,
+        Stage("crashes", ["-c", "import os; print('last words'); os._exit(3)"]),
+        Stage("lacks", ["-c", ""], needs=["absent_package"]),
+        Stage("works", ["-c", ""]),
+    )
+    assert status == 1
+    statuses = [stage["status"] for stage in stages.values()]
+    assert statuses == ["failed with status 3", "not run without absent_package", "passed"]
+    assert stages["crashes"]["output"] == ["last words"]
+    assert "pip install absent_package" in capsys.readouterr().out.splitlines()[0]
+
+
+def test_stage_is_stopped_at_its_limit(tmp_path):
+    _, stages = run(tmp_path, Stage("hangs", ["-c", "import time; time.sleep(600)"]), limit=0.1)
+    assert stages["hangs"]["status"] == "stopped at its time limit"
+
+
+def test_findings_are_saved_while_a_stage_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "SECONDS_BETWEEN_SAVES", 0.05)
+    script = """
+import pathlib, sys, time
+from benchmarks.gpu_check import write_json
+findings, results = map(pathlib.Path, sys.argv[1:])
+write_json(findings, dict(summary=["so far"]))
+while "so far" not in results.read_text():
+    time.sleep(0.01)
+"""
+    assert run(tmp_path, Stage("waits", ["-c", script, "{findings}", str(tmp_path / "results.json")]))[0] == 0
+
+
+def test_stages_add_up_on_one_machine_only(tmp_path):
+    run(tmp_path, Stage("first", ["-c", ""]))
+    assert list(run(tmp_path, Stage("second", ["-c", ""]))[1]) == ["first", "second"]
+    path = tmp_path / "results.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"hardware": "another"}))
+    with pytest.raises(ValueError, match="another machine"):
+        gpu_check.open_results(path, rehearsal=True)
+
+
+def test_refuses_at_once_without_a_gpu(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit):
+        gpu_check.main(["--results", str(tmp_path / "results.json")])
+    assert "sees no GPU" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_sweep_names_the_fastest_as_a_line_of_the_table():
+    times = {
+        TABLE: {"norm_forward": {"a": 4, "b": 9}},
+        "NormTiles(1024, 1, 1, 2)": {"norm_forward": {"a": 1, "b": 9}},
+        "NormTiles(2048, 2, 1, 2)": {"norm_forward": {"a": 4, "b": 4}},
+    }
+    line = fastest("norm_forward", "any", times)
+    assert line.startswith('("norm_forward", "any"): NormTiles(1024, 1, 1, 2),  # 2.00x')
