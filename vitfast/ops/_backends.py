@@ -140,8 +140,11 @@ def _native_problem() -> str | None:
 def _triton_problem() -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+    gpus = range(torch.cuda.device_count())
+    if gpus and all(torch.cuda.get_device_capability(index) < (8, 0) for index in gpus):
+        return "the Triton kernels need a GPU of compute capability 8.0 or later"
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
         return "Triton needs a C compiler at run time: install gcc, or set CC"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
         return "Triton needs Python's headers at run time: install them (python3-dev on Debian)"
     return None
