@@ -61,7 +61,8 @@ def encode(
     """Run (B,N,D) tokens through the layers.
 
     Args:
-        mask: 4-D, as `ops.attention` takes it; see `attention_mask_4d`.
+        mask: 4-D, as `ops.attention` takes it; see `attention_mask_4d`. If it is left on the host,
+            packing is planned there, and nothing waits for the GPU.
         rows: the results that the caller reads. "visible" gives zeros at the tokens that the mask hides
             from every query. A boolean (B,N) tensor picks rows. Each sequence's first row always comes too.
         head_mask: (heads) or (layers,heads), a factor on the attention weights.
@@ -75,9 +76,9 @@ def encode(
     may_skip = kind != "all" and hidden.numel() > 0 and _nobody_watches(layers, final_norm, extras)
 
     if may_skip and (mask is not None or wanted is not None) and may_read_values(hidden):
-        packing = plan_packing(
-            mask, hidden.new_zeros(batch, length, dtype=torch.bool) if wanted is None else wanted
-        )
+        if wanted is None:
+            wanted = (hidden if mask is None else mask).new_zeros(batch, length, dtype=torch.bool)
+        packing = plan_packing(None if mask is None else mask.to(wanted.device), wanted).to(hidden.device)
         tokens = hidden.flatten(0, 1).index_select(0, packing.live)
         out, _, _ = _run(layers, final_norm, tokens, packing.inner, packing.last, extras)
         first = out.index_select(0, packing.last.q_offsets[:-1])
@@ -89,6 +90,7 @@ def encode(
         spread = picked.new_zeros(batch * length, picked.shape[1]).index_copy(0, packing.positions, picked)
         return Encoded(spread.unflatten(0, (batch, length)), first)
 
+    mask, wanted = (None if tensor is None else tensor.to(hidden.device) for tensor in (mask, wanted))
     last = Padded(mask, first_only=may_skip and kind == "first")
     out, hidden_states, attentions = _run(layers, final_norm, hidden, Padded(mask), last, extras)
     first, positions = out[:, 0], None
@@ -112,7 +114,7 @@ def attention_mask_4d(mask: Tensor | None, hidden: Tensor) -> Tensor | None:
             f"attention_mask must have shape ({batch}, {length}) or ({batch}, {length}, {length}), "
             f"not {tuple(mask.shape)}"
         )
-    mask = mask.to(hidden.device, torch.bool)
+    mask = mask.bool()
     return mask[:, None, None] if mask.dim() == 2 else mask[:, None]
 
 

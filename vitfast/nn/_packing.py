@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
 
 from vitfast import ops
 
@@ -48,6 +49,17 @@ class Packing(NamedTuple):
     last: Packed
     positions: Tensor  # flat indices of the wanted rows
     wanted: Tensor  # where those are in the last layer's output
+
+    def to(self, device: torch.device) -> "Packing":
+        """From pinned memory, a plan that was made on the host reaches a GPU with no wait."""
+        if self.live.device == device:
+            return self
+        pinned = self.live.is_cpu and device.type == "cuda"
+        return tree_map_only(
+            Tensor,
+            lambda x: (x.contiguous().pin_memory() if pinned else x).to(device, non_blocking=pinned),
+            self,
+        )
 
 
 def visible_keys(mask: Tensor) -> Tensor:
