@@ -56,10 +56,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.settings = dropout_p, causal, scale
     ctx.save_for_backward(*output, *tensors)
     ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)  # or each backward pass would fill a gradient for the statistics
 
 
-def _gradients(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     out, stats, *tensors = ctx.saved_tensors
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     return None, *backward(ctx.backend, out, stats, grad_out, *tensors, *ctx.settings), *[None] * 7
 
 

@@ -40,11 +40,8 @@ class _Launcher:
     def __init__(self, problem: Attention) -> None:
         q, k, _, _, q_offsets, k_offsets, seed, dropout_p, causal, scale = problem
         _, self.heads, queries, width = q.shape
-        self.gpu, self.sequences, self.packed = (
-            device.gpu_of(q.device),
-            problem.sequences,
-            q_offsets is not None,
-        )
+        self.gpu = device.gpu_of(q.device)
+        self.sequences, self.packed = problem.sequences, q_offsets is not None
         self.operands = operands_of(q.dtype)
         if self.operands == "half" and width > 64:
             self.operands = "wide"
@@ -77,7 +74,7 @@ class _Launcher:
             precision="tf32" if self.operands == "tf32" else "ieee",
         )
         self.arguments = (
-            *((q_offsets, k_offsets) if self.packed else None, mask_argument, hashes, seed),
+            *(q_offsets, k_offsets, mask_argument, hashes, seed),
             *(self.sequences, self.heads, queries, keys, *mask_layout),
             *(threshold(dropout_p), keep_scale(dropout_p), scale, kind),
         )

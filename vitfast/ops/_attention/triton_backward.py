@@ -35,11 +35,15 @@ from vitfast.ops._triton.dropout import hash_rows, is_kept
 @triton.jit(do_not_specialize=LENGTHS + MASK_LAYOUT)
 def attention_grad_q(
     q, k, v, out, grad_out, grad_q, Stats, Terms,
-    offsets, mask, Hashes, Seed, sequences, heads, queries, keys,
+    QOffsets, KOffsets, mask, Hashes, Seed, sequences, heads, queries, keys,
     mask_sequence, mask_head, mask_row, mask_rows, mask_columns, threshold, keep_scale, scale,
     KIND: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
-    strides, shape = (mask_sequence, mask_head, mask_row), (mask_rows, mask_columns)
+    offsets, strides, shape = (
+        (QOffsets, KOffsets),
+        (mask_sequence, mask_head, mask_row),
+        (mask_rows, mask_columns),
+    )
     call = Call(offsets, mask, Hashes, sequences, heads, queries, keys, strides, shape, threshold, scale)
     head, first = find_tile(call, 0, TILES.owned, KIND)
     if (first < 0) | (first >= head.queries):
@@ -76,11 +80,15 @@ def _accumulate_q(grads, given, scores, kept, keys, values, call, KIND: tl.const
 @triton.jit(do_not_specialize=LENGTHS + MASK_LAYOUT)
 def attention_grad_kv(
     q, k, v, grad_out, grad_k, grad_v, Stats, Terms,
-    offsets, mask, Hashes, Seed, sequences, heads, queries, keys,
+    QOffsets, KOffsets, mask, Hashes, Seed, sequences, heads, queries, keys,
     mask_sequence, mask_head, mask_row, mask_rows, mask_columns, threshold, keep_scale, scale,
     KIND: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
-    strides, shape = (mask_sequence, mask_head, mask_row), (mask_rows, mask_columns)
+    offsets, strides, shape = (
+        (QOffsets, KOffsets),
+        (mask_sequence, mask_head, mask_row),
+        (mask_rows, mask_columns),
+    )
     call = Call(offsets, mask, Hashes, sequences, heads, queries, keys, strides, shape, threshold, scale)
     head, first = find_tile(call, 1, TILES.owned, KIND)
     if (first < 0) | (first >= head.keys):

@@ -28,11 +28,15 @@ from vitfast.ops._triton.dropout import hash_rows
 @triton.jit(do_not_specialize=LENGTHS + MASK_LAYOUT)
 def attention_forward(
     q, k, v, out, Stats,
-    offsets, mask, Hashes, Seed, sequences, heads, queries, keys,
+    QOffsets, KOffsets, mask, Hashes, Seed, sequences, heads, queries, keys,
     mask_sequence, mask_head, mask_row, mask_rows, mask_columns, threshold, keep_scale, scale,
     KIND: tl.constexpr, TILES: tl.constexpr,
 ):  # fmt: skip
-    strides, shape = (mask_sequence, mask_head, mask_row), (mask_rows, mask_columns)
+    offsets, strides, shape = (
+        (QOffsets, KOffsets),
+        (mask_sequence, mask_head, mask_row),
+        (mask_rows, mask_columns),
+    )
     call = Call(offsets, mask, Hashes, sequences, heads, queries, keys, strides, shape, threshold, scale)
     head, first = find_tile(call, 0, TILES.owned, KIND)
     if (first < 0) | (first >= head.queries):

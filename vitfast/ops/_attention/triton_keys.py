@@ -15,9 +15,10 @@ from vitfast.ops._triton.dropout import hash_columns
 
 CHUNK = 512
 _CHUNK = tl.constexpr(CHUNK)
+_VARYING = "Mask", "Offsets", "heads", "keys", "mask_sequence", "mask_head", "mask_column", "mask_columns"
 
 
-@triton.jit(do_not_specialize=["heads", "keys", "mask_sequence", "mask_head", "mask_column", "mask_columns"])
+@triton.jit(do_not_specialize=_VARYING)
 def attention_list_keys(
     Lists, Mask, Offsets, Seed, slots, heads, keys, mask_sequence, mask_head, mask_column, mask_columns,
     ADDITIVE: tl.constexpr,

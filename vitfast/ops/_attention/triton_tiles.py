@@ -17,7 +17,8 @@ HIDDEN = tl.constexpr(float("-inf"))
 COUNT, POSITIONS, BIASES, HASHES, PLANES = (tl.constexpr(plane) for plane in range(5))  # of a key list
 _PROBES = tl.constexpr(512)
 
-LENGTHS = ("sequences", "heads", "queries", "keys", "threshold")
+# Triton would compile a kernel again whenever one of these became, or ceased to be, 1 or a multiple of 16.
+LENGTHS = ("QOffsets", "KOffsets", "sequences", "heads", "queries", "keys", "threshold")
 MASK_LAYOUT = ("mask_sequence", "mask_head", "mask_row", "mask_rows", "mask_columns")
 
 

@@ -39,12 +39,12 @@ COMMON: dict[tuple[str, str], Any] = {
     ("attention_forward", "tf32"): AttentionTiles(64, 32, 0, 4, 2),
     ("attention_forward", "ieee"): AttentionTiles(32, 16, 0, 4, 2),
     ("attention_grad_q", "half"): AttentionTiles(64, 32, 16, 4, 3),
-    ("attention_grad_q", "wide"): AttentionTiles(64, 32, 16, 4, 2),
+    ("attention_grad_q", "wide"): AttentionTiles(64, 32, 0, 4, 2),
     ("attention_grad_q", "tf32"): AttentionTiles(32, 32, 0, 4, 1),
-    ("attention_grad_q", "ieee"): AttentionTiles(16, 16, 0, 4, 1),
+    ("attention_grad_q", "ieee"): AttentionTiles(16, 16, 0, 4, 2),
     ("attention_grad_kv", "half"): AttentionTiles(64, 32, 16, 4, 3),
-    ("attention_grad_kv", "wide"): AttentionTiles(64, 16, 0, 4, 2),
-    ("attention_grad_kv", "tf32"): AttentionTiles(32, 32, 0, 4, 1),
+    ("attention_grad_kv", "wide"): AttentionTiles(32, 32, 0, 4, 2),
+    ("attention_grad_kv", "tf32"): AttentionTiles(32, 32, 0, 4, 2),
     ("attention_grad_kv", "ieee"): AttentionTiles(16, 16, 0, 4, 1),
     ("patch_forward", "half"): ProductTiles(128, 128, 32, 8, 4),
     ("patch_forward", "tf32"): ProductTiles(128, 128, 16, 8, 3),
@@ -55,18 +55,21 @@ COMMON: dict[tuple[str, str], Any] = {
     ("patch_grad_images", "half"): ProductTiles(128, 128, 32, 8, 4),
     ("patch_grad_images", "tf32"): ProductTiles(128, 128, 16, 8, 3),
     ("patch_grad_images", "ieee"): ProductTiles(64, 64, 16, 4, 2),
-    ("norm_forward", "any"): NormTiles(4096, 4),
+    ("norm_forward", "any"): NormTiles(2048, 4),
     ("norm_backward", "any"): NormTiles(2048, 4, 3, 3),
 }
 
-# Where an architecture differs.
+# Where an architecture differs. From sm_90 on, the fastest tensor-core instructions need 64 rows.
 OVERRIDES: dict[int, dict[tuple[str, str], Any]] = {
     90: {
         ("attention_grad_q", "half"): AttentionTiles(64, 64, 16, 4, 3),
+        ("attention_grad_q", "wide"): AttentionTiles(64, 32, 16, 4, 2),
+        ("attention_grad_kv", "wide"): AttentionTiles(64, 16, 0, 4, 2),
         ("patch_forward", "half"): ProductTiles(128, 128, 64, 8, 3),
         ("patch_grad_weight", "half"): ProductTiles(128, 128, 64, 8, 3),
         ("patch_grad_images", "half"): ProductTiles(128, 128, 64, 8, 3),
     },
+    100: {("attention_grad_kv", "wide"): AttentionTiles(64, 16, 0, 4, 2)},
 }
 
 
