@@ -32,7 +32,7 @@ def search_path() -> str:
 
 
 def all_stages(rehearsal: bool) -> list[Stage]:
-    """In a rehearsal, commands with no tiny size only parse their options, and parts share a process."""
+    """In a rehearsal, the build only parses its options, and a stage's parts share one process."""
     workers = 1 if rehearsal else min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
     parse_only, size = (["--help"], ["--tiny"]) if rehearsal else ([], ["--device=cuda"])
     # Triton's compiler takes most of the tests' time, and uses one core.
@@ -51,7 +51,7 @@ def all_stages(rehearsal: bool) -> list[Stage]:
     return [
         Stage("build", ["setup.py", "build_ext", "--inplace", *parse_only], ["setuptools", "ninja"]),
         Stage("info", ["-m", "vitfast", "info"]),
-        Stage("selftest", ["-m", "vitfast", "selftest", *parse_only]),
+        *([] if rehearsal else [Stage("selftest", ["-m", "vitfast", "selftest"])]),
         Stage(
             "tests",
             [*tests, *(parallel if _is_installed("xdist") else []), "tests"],

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ from benchmarks import report
 from benchmarks.gpu_check import __main__ as gpu_check
 from benchmarks.gpu_check.stages import ROOT, SWEPT_OPS, Stage, all_stages, select
 from benchmarks.gpu_check.sweep import SWEEPS, TABLE, fastest
+from vitfast import cli
 from vitfast.ops._triton import table
 
 SUITES = sorted(ROOT.glob("benchmarks/test_*.py"))
@@ -24,7 +26,8 @@ def run(tmp_path, *stages, limit=600):
 def test_rehearsal(tmp_path):
     path = tmp_path / "results.json"
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"RESULTS={path}", "STAGES=--rehearse"]
-    made = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    made = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     results = json.loads(path.read_text())
     stages = results["stages"]
     problems = [
@@ -33,7 +36,7 @@ def test_rehearsal(tmp_path):
     assert made.returncode == 0, made.stdout + made.stderr + json.dumps(problems, indent=1)
 
     assert results["rehearsal"]
-    assert list(stages) == ["build", "info", "selftest", "tests", "bench", "sweep"]
+    assert list(stages) == ["build", "info", "tests", "bench", "sweep"]
     assert sum(stages["tests"]["skipped"].values()) > 0
     assert stages["bench"]["passed"] >= len(results["rows"]) > len(SUITES)
     assert report.section(results)
@@ -51,6 +54,12 @@ def test_each_suite_and_sweep_is_a_stage_that_runs_alone():
     assert tuple(SWEEPS) == SWEPT_OPS
     with pytest.raises(ValueError, match="no stage test; the stages are build"):
         select(stages, ["test"])
+
+
+def test_selftest_stage_names_a_command():
+    (stage,) = select(all_stages(rehearsal=False), ["selftest"])
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([*stage.arguments[2:], "--help"])
 
 
 def test_goes_on_past_a_crash_and_a_missing_package(tmp_path, capsys):
