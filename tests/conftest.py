@@ -25,6 +25,14 @@ def fresh_state(monkeypatch):
 
 
 @pytest.fixture
+def default_precision():
+    """For a test that changes torch's TF32 setting."""
+    yield
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
+
+
+@pytest.fixture
 def fences(monkeypatch):
     """Every buffer that a kernel writes starts poisoned, between canaries that are checked at the end."""
     fences = Fences()

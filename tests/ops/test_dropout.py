@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from tests.support.graphs import captured
 from vitfast import ops
 from vitfast.ops import _dropout
 
@@ -98,17 +99,28 @@ def test_cuda_graph_replays_draw_new_masks():
         out = shown_mask(v)
         return out.detach(), *torch.autograd.grad(out, v, upstream)
 
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=side):
-        out, grad_v = step()
-
+    graph, (out, grad_v) = captured(step)
     masks = []
     for _ in range(2):
         graph.replay()
         assert_one_mask(out, grad_v, upstream)
         masks.append(out.clone())
+    assert not torch.equal(*masks)
+
+
+@pytest.mark.gpu
+def test_cuda_graph_replays_draw_new_masks_in_add_layer_norm():
+    x = torch.ones(64, 96, device="cuda", requires_grad=True)
+
+    def step():
+        _, total = ops.add_layer_norm(x, None, None, dropout_p=0.1, prenorm=True)
+        return total.detach(), *torch.autograd.grad(total.sum(), x)
+
+    graph, (total, grad) = captured(step)
+    masks = []
+    for _ in range(2):
+        graph.replay()
+        torch.testing.assert_close(grad, total)
+        masks.append(total == 0)
+        assert 0.07 < masks[-1].float().mean() < 0.13
     assert not torch.equal(*masks)

@@ -6,9 +6,10 @@ Launches take CPU tensors, and are compiled but never run, so results hold garba
 import re
 import subprocess
 import tempfile
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 import triton
@@ -64,8 +65,8 @@ class Driver:
         return launch
 
 
-def compile_launches(architecture, function, *arguments):
-    """The distinct kernels that `function(*arguments)` launches, in order."""
+@contextmanager
+def _absent_gpu(architecture):
     driver, gpu = Driver(architecture), device.Gpu(architecture, 132, nullcontext)
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
@@ -73,8 +74,34 @@ def compile_launches(architecture, function, *arguments):
         triton_takes_cpu_tensors(),
         _backends.backend("triton"),
     ):
+        yield driver
+
+
+def compile_launches(architecture, function, *arguments):
+    """The distinct kernels that `function(*arguments)` launches, in order."""
+    with _absent_gpu(architecture) as driver:
         function(*arguments)
     return [_read(metadata, binary) for metadata, binary in driver.launched.values()]
+
+
+class Launch(NamedTuple):
+    name: str
+    variant: str  # Triton compiles a kernel once for each of these
+
+
+@contextmanager
+def noting_launches():
+    """Gives a list that grows by each launch on an H100. Nothing is compiled, so this is quick."""
+    launches = []
+
+    def note_and_skip(key, fn, **_):
+        launches.append(Launch(fn.name, key))
+        return True
+
+    with _absent_gpu(90) as driver, triton.knobs.runtime.scope():
+        driver.get_current_device = lambda: "a device whose cache stays empty"
+        triton.knobs.runtime.jit_cache_hook = note_and_skip
+        yield launches
 
 
 def _read(metadata, binary):

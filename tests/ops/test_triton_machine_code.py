@@ -1,0 +1,116 @@
+"""The ops' real launches, compiled for GPUs that need not be there. Nothing runs, so values do not matter."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tests.support.compiler import compile_launches
+from vitfast import ops
+
+pytestmark = pytest.mark.toolchain
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+TENSOR_CORES = {80: "HMMA", 90: "HGMMA", 100: "UTCHMMA"}  # each architecture's fastest
+ANY_TENSOR_CORES = "|".join(TENSOR_CORES.values())
+WIDE_LOAD, WIDE_STORE, NARROW_ACCESS = r"LDG\S*\.128", r"STG\S*\.128", r"(?:LDG|STG)\S*\.[US]16"
+CONSUMER_SHARED_MEMORY = 99 * 1024
+
+
+def tensor(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, requires_grad=True)
+
+
+def backward(*outputs):
+    torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
+
+
+def attention(shape=(2, 197, 2, 64), dtype=BF16, mask=None, **options):
+    q = tensor(*shape, dtype=dtype).transpose(1, 2)
+    backward(ops.attention(q, q, q, mask, **options))
+
+
+def packed(shape=(20, 2, 64), offsets=(0, 5, 20), mask=None, **options):
+    q = tensor(*shape)
+    backward(ops.attention_packed(q, q, q, torch.tensor(offsets), attn_mask=mask, **options))
+
+
+def patch_embed(images=(2, 3, 224, 224), patch=16, features=768, dtype=BF16):
+    tokens = 1 + (images[2] // patch) * (images[3] // patch)
+    shapes = images, (features, images[1], patch, patch), (features,), (1, 1, features), (1, tokens, features)
+    backward(ops.patch_embed(*(tensor(*shape, dtype=dtype) for shape in shapes)))
+
+
+def add_layer_norm(rows=9, width=768, stream=BF16):
+    weight, bias, x_bias = (tensor(width, dtype=stream) for _ in range(3))
+    x, residual = tensor(rows, width), tensor(rows, width, dtype=stream)
+    options = {"x_bias": x_bias, "dropout_p": 0.1, "prenorm": True, "out_dtype": BF16}
+    backward(*ops.add_layer_norm(x, residual, weight, bias, **options))
+
+
+KEY_MASK, FULL_MASK = torch.ones(2, 1, 1, 197, dtype=torch.bool), torch.ones(2, 1, 15, 15, dtype=torch.bool)
+
+# What the models launch, and where each is compiled. sm_90 gets all; the time of CI limits the others.
+LAUNCHES = {
+    "attention": (attention, [80, 90]),
+    "key mask and dropout": (partial(attention, mask=KEY_MASK, dropout_p=0.1), [80, 90, 100]),
+    "packed with dropout": (partial(packed, dropout_p=0.1), [90]),
+    "packed with a full mask": (partial(packed, mask=FULL_MASK, dropout_p=0.1), [90]),
+    "wide heads": (partial(attention, (2, 197, 2, 128), F16, is_causal=True), [80, 90]),
+    "patch_embed": (patch_embed, [80, 90, 100]),
+    "add_layer_norm": (add_layer_norm, [80, 90, 100]),
+    "add_layer_norm under autocast": (partial(add_layer_norm, stream=F32), [90]),
+}
+
+
+def checked_kernels(architecture, launch, wide_loads=True):
+    """The kernels that do an op's work, after the checks that all must pass."""
+    kernels = compile_launches(architecture, launch)
+    for kernel in kernels:
+        assert kernel.spilled_bytes == 0, kernel
+        assert kernel.shared_memory <= CONSUMER_SHARED_MEMORY, kernel  # on sm_90, two programs at once
+        assert not kernel.count("ATOMG|REDG?\\."), kernel  # which is why runs repeat exactly
+    working = [kernel for kernel in kernels if not kernel.name.endswith("_keys")]
+    assert len(working) >= 2
+    for kernel in working:
+        assert kernel.count(WIDE_LOAD) or not wide_loads, kernel
+        assert kernel.count(WIDE_STORE), kernel
+        assert not kernel.count(NARROW_ACCESS), kernel
+    return working
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"), [(name, each) for name, (_, where) in LAUNCHES.items() for each in where]
+)
+def test_half_precision(name, architecture):
+    for kernel in checked_kernels(architecture, LAUNCHES[name][0]):
+        assert kernel.name.startswith("norm") or kernel.count(TENSOR_CORES[architecture]), kernel
+
+
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+@pytest.mark.parametrize("op", [attention, patch_embed])
+def test_float32_uses_tensor_cores_only_if_torch_allows_tf32(op, precision, default_precision):
+    torch.backends.cuda.matmul.fp32_precision = precision
+    # sm_90 cannot transpose a TF32 operand in shared memory, so Triton does that as it loads, word by word.
+    for kernel in checked_kernels(90, partial(op, dtype=F32), wide_loads=precision == "ieee"):
+        assert bool(kernel.count(ANY_TENSOR_CORES)) == (precision == "tf32"), kernel
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        partial(attention, (1, 1, 1, 1), mask=torch.zeros(1, 1, 1, 1), dropout_p=0.1, is_causal=True),
+        partial(packed, (1, 1, 1), (0, 1), torch.ones(1, 1, 1, 1, dtype=torch.bool), scale=-1),
+        partial(patch_embed, (1, 1, 1, 1), 1, 1),
+        partial(add_layer_norm, 1, 1),
+    ],
+    ids=["attention", "packed", "patch_embed", "add_layer_norm"],
+)
+def test_sizes_of_one_compile(launch):
+    """Triton turns an argument of 1 into a constant, which the interpreter does not."""
+    assert len(compile_launches(90, launch)) >= 2
+
+
+def test_misaligned_rows_are_seen_as_narrow():
+    with pytest.raises(AssertionError, match="norm_forward"):
+        checked_kernels(90, partial(add_layer_norm, width=33))
