@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "cpu/parallel.h"
 #include "cpu/simd.h"
 #include "nms.h"
 
@@ -74,9 +75,12 @@ class BoxTree {
     uint32_t id;
   };
 
-  BoxTree(std::vector<Entry> entries, OverlapRule rule) : rule_(rule), levels_(1) {
+  BoxTree(std::vector<Entry> entries, OverlapRule rule, int threads) : rule_(rule), levels_(1) {
     std::erase_if(entries, [&](const Entry& entry) { return !can_overlap(entry.box); });
-    arrange(entries);
+    std::vector<std::span<Entry>> cells;
+    split(entries, std::max<size_t>(entries.size() / (4 * threads), kLanes),
+          [&](auto cell) { cells.push_back(cell); });
+    parallel_for(threads, cells.size(), [&](int64_t task) { split(cells[task], kLanes, [](auto) {}); });
     for (const auto& [box, id] : entries) {
       levels_[0].push_back(box);
       ids_.push_back(id);
@@ -84,6 +88,18 @@ class BoxTree {
     while (levels_.back().size() > kLanes) levels_.push_back(hulls_of(levels_.back()));
   }
 
+  // Calls `visit(id, box)` from several threads, each on a run of boxes that lie close together.
+  template <class Visit>
+  void for_each_box(int threads, Visit visit) const {
+    constexpr int64_t kRun = 1024;
+    const int64_t count = ids_.size();
+    parallel_for(threads, ceil_div(count, kRun), [&](int64_t task) {
+      for (int64_t i = task * kRun; i < std::min(count, (task + 1) * kRun); ++i)
+        visit(ids_[i], levels_[0][i]);
+    });
+  }
+
+  // Calls `visit(id)` until it returns false.
   template <class Visit>
   void for_each_overlap(const Box& box, Visit visit) const {
     if (!ids_.empty() && can_overlap(box)) descend(levels_.size() - 1, 0, box, visit);
@@ -98,8 +114,9 @@ class BoxTree {
   }
 
   // Splits at powers of two, so that every node of every level is one cell.
-  static void arrange(std::span<Entry> entries) {
-    if (entries.size() <= kLanes) return;
+  template <class OnCell>
+  static void split(std::span<Entry> entries, size_t largest, const OnCell& on_cell) {
+    if (entries.size() <= largest) return on_cell(entries);
     using Corners = float __attribute__((vector_size(16)));
     Corners low = load<Corners>(&entries[0].box), high = low;
     for (const Entry& entry : entries) {
@@ -114,8 +131,8 @@ class BoxTree {
     const size_t half = std::bit_floor(entries.size() - 1);
     std::ranges::nth_element(entries, entries.begin() + half, {},
                              [by = kCoordinates[widest]](const Entry& entry) { return entry.box.*by; });
-    arrange(entries.first(half));
-    arrange(entries.subspan(half));
+    split(entries.first(half), largest, on_cell);
+    split(entries.subspan(half), largest, on_cell);
   }
 
   static BoxList hulls_of(const BoxList& boxes) {
@@ -133,20 +150,21 @@ class BoxTree {
   }
 
   template <class Visit>
-  void descend(int level, int64_t node, const Box& box, Visit& visit) const {
+  bool descend(int level, int64_t node, const Box& box, Visit& visit) const {
     const BoxLanes& lanes = levels_[level].vectors()[node];
     if (level == 0) {
       for (uint32_t hits = lanes.overlapping(box, rule_); hits; hits &= hits - 1) {
-        visit(ids_[node * kLanes + std::countr_zero(hits)]);
+        if (!visit(ids_[node * kLanes + std::countr_zero(hits)])) return false;
       }
-      return;
+      return true;
     }
     // No box shares more than its hull does, and no union is less than either area. 0.999 covers rounding.
     const Floats most_shared = lanes.intersection(box, rule_.margin),
                  needed = max(splat(box.area), lanes.area) * (0.999f * rule_.limit);
     for (uint32_t hits = lane_bits((most_shared >= needed) & (most_shared > 0)); hits; hits &= hits - 1) {
-      descend(level - 1, node * kLanes + std::countr_zero(hits), box, visit);
+      if (!descend(level - 1, node * kLanes + std::countr_zero(hits), box, visit)) return false;
     }
+    return true;
   }
 
   const OverlapRule rule_;

@@ -33,7 +33,7 @@ class Ranker {
 
 class Suppressor {
  public:
-  Suppressor(const Nms& nms) : boxes_(nms.boxes), rule_(nms.rule) {}
+  Suppressor(const Nms& nms, int threads) : boxes_(nms.boxes), rule_(nms.rule), threads_(threads) {}
 
   // Calls `keep(index)` for the first `quota` survivors, in order.
   template <class Keep>
@@ -51,27 +51,57 @@ class Suppressor {
         keep(index_of(ranks[place]));
       }
     }
-    int64_t wanted = quota - kept_.size();
-    if (place == count || wanted == 0) return;
-
-    std::vector<BoxTree::Entry> rest;
-    rest.reserve(count - place);
-    for (uint32_t later = place; later < count; ++later) rest.push_back({box(later), later});
-    const BoxTree tree(std::move(rest), rule_);
-    std::vector<bool> suppressed(count);
-    const auto suppress = [&](uint32_t other) { suppressed[other] = true; };
-    for (int64_t i = 0; i < kept_.size(); ++i) tree.for_each_overlap(kept_[i], suppress);
-    for (; place < count && wanted > 0; ++place) {
-      if (suppressed[place]) continue;
-      tree.for_each_overlap(box(place), suppress);
-      keep(index_of(ranks[place]));
-      --wanted;
+    if (place < count && kept_.size() < quota) {
+      finish_in_tree(place, count, quota - kept_.size(), box, [&](int64_t at) { keep(index_of(ranks[at])); });
     }
   }
 
  private:
+  // The boxes that one box overlaps, if there are few.
+  struct Neighbours {
+    uint32_t count, places[3];
+
+    bool complete() const { return count <= std::size(places); }
+    bool add(uint32_t place) {
+      if (++count; complete()) places[count - 1] = place;
+      return complete();
+    }
+  };
+
+  // Searches in the order of the scores would miss the cache at every level, and use one thread. So they are
+  // made beforehand in the tree's own order, and only a survivor in a crowd searches again.
+  template <class BoxAt, class Keep>
+  void finish_in_tree(int64_t first, int64_t count, int64_t wanted, BoxAt box, Keep keep) const {
+    std::vector<BoxTree::Entry> rest;
+    rest.reserve(count - first);
+    for (uint32_t place = first; place < count; ++place) rest.push_back({box(place), place});
+    const BoxTree tree(std::move(rest), rule_, threads_);
+    std::vector<bool> suppressed(count);
+    const auto suppress = [&](uint32_t place) -> bool { return suppressed[place] = true; };
+    for (int64_t i = 0; i < kept_.size(); ++i) tree.for_each_overlap(kept_[i], suppress);
+
+    std::vector<Neighbours> neighbours(count);
+    tree.for_each_box(threads_, [&](uint32_t place, const Box& own) {
+      if (suppressed[place]) return;
+      Neighbours found{};
+      tree.for_each_overlap(own, [&](uint32_t other) { return other == place || found.add(other); });
+      if (found.count) neighbours[place] = found;
+    });
+    for (int64_t place = first; place < count && wanted > 0; ++place) {
+      if (suppressed[place]) continue;
+      if (const Neighbours& near = neighbours[place]; near.complete()) {
+        std::for_each_n(near.places, near.count, suppress);
+      } else {
+        tree.for_each_overlap(box(place), suppress);
+      }
+      keep(place);
+      --wanted;
+    }
+  }
+
   const View boxes_;
   const OverlapRule rule_;
+  const int threads_;
   BoxList kept_;
 };
 
@@ -119,7 +149,8 @@ void for_each_problem(const Nms& nms, int threads, MakeSolver make_solver) {
 
 void solve_separately(const Nms& nms, int threads) {
   for_each_problem(nms, threads, [&] {
-    return [&, suppressor = Suppressor(nms)](int64_t problem, std::span<const Rank> ranks) mutable {
+    return [&, suppressor = Suppressor(nms, nms.problems() == 1 ? threads : 1)](
+               int64_t problem, std::span<const Rank> ranks) mutable {
       suppressor.run(problem, ranks, nms.quota(), Result(nms, problem));
     };
   });
@@ -143,7 +174,7 @@ void solve_by_class(const Nms& nms, int64_t problem, int threads) {
 
   std::vector<uint8_t> survived(nms.length());
   parallel_workers(threads, classes.size(), [&] {
-    return [&, suppressor = Suppressor(nms)](int64_t task) mutable {
+    return [&, suppressor = Suppressor(nms, classes.size() == 1 ? threads : 1)](int64_t task) mutable {
       suppressor.run(problem, classes[task], nms.quota(), [&](uint32_t index) { survived[index] = true; });
     };
   });
