@@ -3,10 +3,13 @@
 import importlib.util
 import os
 import platform
+import re
 import shlex
+import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
+from typing import NamedTuple
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -25,6 +28,90 @@ AVX512_BF16 = f"{AVX512} -mavx512bf16"
 
 # The test suite's build: sanitizers on, and the AVX-512 kernels lowered to AVX2 so that they run anywhere.
 CHECKED = os.environ.get("VITFAST_CHECKED_BUILD") == "1"
+
+COMPILER = os.environ.get("CXX", "c++")
+
+# No fused multiply-add here either, so that an IoU has the same bits on every device.
+NVCC = "-std=c++20 -O3 -fmad=false -Xcompiler -fPIC,-fvisibility=hidden,-Wall"
+
+DEFAULT_ARCH_LIST = "8.0;9.0+PTX"
+NAMED_ARCHITECTURES = {  # as torch reads them
+    "Volta": "7.0+PTX",
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0;8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0;12.0+PTX",
+}
+
+
+class Cuda(NamedTuple):
+    command: list[str]
+    architectures: list[str]  # sm_90 is machine code, and compute_90 is PTX
+    libraries: str
+
+
+class NoCuda(Exception):
+    """Why the CUDA kernels cannot be built here."""
+
+
+def cuda_architectures(arch_list: str) -> list[str]:
+    for name, versions in NAMED_ARCHITECTURES.items():
+        arch_list = arch_list.replace(name, versions)
+    names = []
+    for entry in re.findall(r"[^;,\s]+", arch_list):
+        # A suffix, as in 9.0a, unlocks instructions that these kernels do not use.
+        if not (match := re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry, re.IGNORECASE)):
+            raise SystemExit(f"TORCH_CUDA_ARCH_LIST must look like {DEFAULT_ARCH_LIST!r}, but has {entry!r}")
+        names += [f"{kind}_{match[1]}{match[2]}" for kind in (("sm", "compute") if match[3] else ("sm",))]
+    return list(dict.fromkeys(names))
+
+
+def find_cuda() -> Cuda:
+    homes = [Path(home, "bin", "nvcc") for home in map(os.environ.get, ("CUDA_HOME", "CUDA_PATH")) if home]
+    if not (
+        nvcc := next(filter(None, map(shutil.which, [*homes, "nvcc", "/usr/local/cuda/bin/nvcc"])), None)
+    ):
+        raise NoCuda("nvcc is not in CUDA_HOME, on PATH or in /usr/local/cuda")
+    command = [nvcc, "-ccbin", shlex.split(COMPILER)[-1], *NVCC.split(), f"-I{CSRC}"]
+
+    def ask(*arguments: str) -> str:
+        answer = subprocess.run([*command, *arguments], capture_output=True, text=True)
+        if answer.returncode:
+            raise NoCuda(f"{nvcc} failed: {answer.stderr.strip()}")
+        return answer.stdout + answer.stderr
+
+    probe = str(CSRC / "cuda" / "driver.cu")
+    ask("-M", probe)  # the headers refuse a toolkit that is too old, or a host compiler that is too new
+
+    known = {code for code in re.findall(r"sm_(\d+)", ask("--list-gpu-code")) if int(code) >= 70}
+    wanted = cuda_architectures(os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or DEFAULT_ARCH_LIST)
+    architectures = [name for name in wanted if name.partition("_")[2] in known]
+    if left_out := " ".join(name for name in wanted if name not in architectures):
+        if not architectures or os.environ.get("VITFAST_REQUIRE_CUDA") == "1":
+            raise NoCuda(f"{nvcc} cannot build these kernels for {left_out}")
+        print(f"vitfast: leaving out {left_out}, for which {nvcc} cannot build these kernels")
+
+    # nvcc may be a wrapper script, so only it knows where its toolkit lies.
+    settings = dict(re.findall(r"^#\$ (\w+)=(.*)$", ask("--dryrun", "-c", probe), re.MULTILINE))
+    folders = [*shlex.split(settings.get("LIBRARIES", "")), f"-L{settings.get('TOP', '/usr')}/lib"]
+    # The runtime is linked in and hidden, so it cannot clash with torch's, and loading needs no driver.
+    libraries = f"{shlex.join(folders)} -lcudart_static -lrt -ldl -lpthread -Wl,--exclude-libs,ALL"
+    return Cuda(command, architectures, libraries)
+
+
+def chosen_cuda() -> Cuda | None:
+    if CHECKED:
+        return None
+    try:
+        if os.environ.get("VITFAST_NO_CUDA") == "1":
+            raise NoCuda("VITFAST_NO_CUDA is set")
+        return find_cuda()
+    except NoCuda as reason:
+        if os.environ.get("VITFAST_REQUIRE_CUDA") == "1":
+            raise SystemExit(f"VITFAST_REQUIRE_CUDA is set, but {reason}") from None
+        print(f"vitfast: building the CPU kernels only: {reason}")
+        return None
 
 
 def instruction_sets() -> dict[str, str]:
@@ -53,33 +140,40 @@ def escaped(path: Path) -> str:
     return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
 
 
-def ninja_file(library: Path) -> str:
-    compiler = os.environ.get("CXX", "c++")
+def ninja_file(library: Path, cuda: Cuda | None) -> str:
     sanitize = "-fsanitize=address,undefined -fno-sanitize-recover=all" if CHECKED else ""
     kernel_flags = f"-O1 -g1 {sanitize}" if CHECKED else "-O3"
     binding_flags = "-O0 -DVITFAST_EMULATED" if CHECKED else "-O1"
     includes = shlex.join(f"-I{path}" for path in (CSRC, pybind11_headers(), sysconfig.get_path("include")))
+    cxx = f"{COMPILER} {COMMON} {includes}"
+    objects: dict[str, tuple[Path, str]] = {}
 
-    objects = {
-        f"bindings/{source.stem}.o": (source, binding_flags) for source in sorted(CSRC.glob("bindings/*.cpp"))
-    }
+    def add(folder: str, sources: str, command: str) -> None:
+        objects.update({f"{folder}/{path.stem}.o": (path, command) for path in sorted(CSRC.glob(sources))})
+
+    if cuda:
+        targets = [
+            f"-gencode=arch=compute_{name.partition('_')[2]},code={name}" for name in cuda.architectures
+        ]
+        add("cuda", "cuda/*.cu", shlex.join([*cuda.command, *targets]))
+        binding_flags += f" '-DVITFAST_CUDA_ARCHITECTURES=\"{' '.join(cuda.architectures)}\"'"
+    add("bindings", "bindings/*.cpp", f"{cxx} {binding_flags}")
     for name, flags in instruction_sets().items():
-        for source in sorted(CSRC.glob("cpu/*.cpp")):
-            objects[f"{name}/{source.stem}.o"] = (source, f"{kernel_flags} {flags} -DVITFAST_ISA={name}")
+        add(name, "cpu/*.cpp", f"{cxx} {kernel_flags} {flags} -DVITFAST_ISA={name}")
 
     lines = [
         "rule compile",
-        f"  command = {compiler} {COMMON} {includes} $flags -MMD -MF $out.d -c $in -o $out",
+        "  command = $compiler -MMD -MF $out.d -c $in -o $out",
         "  depfile = $out.d",
         "  deps = gcc",
         "  description = $out",
         "rule link",
-        f"  command = {compiler} -shared -fopenmp {sanitize} $in -o $out",
+        f"  command = {COMPILER} -shared -fopenmp {sanitize} $in {cuda.libraries if cuda else ''} -o $out",
         "  description = $out",
         f"build {escaped(library)}: link {' '.join(objects)}",
     ]
-    for target, (source, flags) in objects.items():
-        lines += [f"build {target}: compile {escaped(source)}", f"  flags = {flags}"]
+    for target, (source, command) in objects.items():
+        lines += [f"build {target}: compile {escaped(source)}", f"  compiler = {command}"]
     return "\n".join(lines) + "\n"
 
 
@@ -87,7 +181,8 @@ class NinjaBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
         folder = Path(self.build_temp)
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "build.ninja").write_text(ninja_file(Path(self.get_ext_fullpath(ext.name)).resolve()))
+        library = Path(self.get_ext_fullpath(ext.name)).resolve()
+        (folder / "build.ninja").write_text(ninja_file(library, chosen_cuda()))
         jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
         subprocess.run(["ninja", "-C", folder, "-j", jobs], check=True)
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "isa.h"
+#include "stream.h"
 #include "view.h"
 
 namespace vitfast {
@@ -46,5 +47,10 @@ template <Isa>
 void merge(const std::vector<MergeTensor>& tensors, MaskFormat format, int threads);
 template <Isa>
 void prune(const Prune& problem, int threads);
+
+namespace cuda {
+void merge(const std::vector<MergeTensor>& tensors, MaskFormat format, const Stream& stream);
+void prune(const Prune& problem, const Stream& stream);
+}  // namespace cuda
 
 }  // namespace vitfast

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "isa.h"
+#include "stream.h"
 #include "view.h"
 
 namespace vitfast {
@@ -23,7 +24,7 @@ struct Nms {
 
   // The result is one of these two.
   View indices, counts;  // contiguous int64 (P,quota), padded with -1, and (P)
-  View survived;         // bool (P,N)
+  View survived;         // bool (P,N), dense in either order
 
   int64_t problems() const { return scores.size[0]; }
   int64_t length() const { return scores.size[1]; }
@@ -61,5 +62,9 @@ VITFAST_ANYWHERE uint32_t index_of(Rank rank) { return static_cast<uint32_t>(ran
 
 template <Isa>
 void nms(const Nms& problem, int threads);
+
+namespace cuda {
+void nms(const Nms& problem, const Stream& stream);
+}
 
 }  // namespace vitfast

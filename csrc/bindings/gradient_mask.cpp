@@ -1,7 +1,6 @@
 #include "gradient_mask.h"
 
-#include <pybind11/stl.h>
-
+#include "bindings/queue.h"
 #include "bindings/tensor_caster.h"
 
 namespace py = pybind11;
@@ -22,18 +21,20 @@ uint32_t* words_at(const Flat& words, int64_t offset, int64_t count) {
   return reinterpret_cast<uint32_t*>(words.data) + offset;
 }
 
-void run_merge(const std::vector<MergeTensor>& tensors, MaskFormat format, int threads) {
-  dispatch([&]<Isa isa> { merge<isa>(tensors, format, threads); });
+void run_merge(const std::vector<MergeTensor>& tensors, MaskFormat format, const Queue& queue) {
+  run_on(
+      queue, [&]<Isa isa>(int threads) { merge<isa>(tensors, format, threads); },
+      [&](const cuda::Stream& stream) { cuda::merge(tensors, format, stream); });
 }
 
-void merge_by_bools(Flat text, Flat image, Flat mask, Flat out, int threads) {
+void merge_by_bools(Flat text, Flat image, Flat mask, Flat out, const Queue& queue) {
   require(out && mask.count == out.count && mask.dtype == Dtype::boolean);
   for (const Flat& tensor : {text, image, out}) require(holds_floats(tensor, out.count, out.dtype));
-  run_merge({{out.data, text.data, image.data, mask.data, out.count, out.dtype}}, MaskFormat::bytes, threads);
+  run_merge({{out.data, text.data, image.data, mask.data, out.count, out.dtype}}, MaskFormat::bytes, queue);
 }
 
 void merge_by_words(const std::vector<Flat>& texts, const std::vector<Flat>& images, Flat words,
-                    const std::vector<int64_t>& offsets, int threads) {
+                    const std::vector<int64_t>& offsets, const Queue& queue) {
   require(images.size() == texts.size() && offsets.size() == texts.size());
   std::vector<MergeTensor> tensors;
   for (size_t i = 0; i < texts.size(); ++i) {
@@ -41,11 +42,11 @@ void merge_by_words(const std::vector<Flat>& texts, const std::vector<Flat>& ima
     require(texts[i] && holds_floats(texts[i], count, dtype) && holds_floats(images[i], count, dtype));
     tensors.push_back({data, data, images[i].data, words_at(words, offsets[i], count), count, dtype});
   }
-  run_merge(tensors, MaskFormat::packed, threads);
+  run_merge(tensors, MaskFormat::packed, queue);
 }
 
 void prune_words(Flat words, const std::vector<Flat>& grads, const std::vector<int64_t>& counts,
-                 const std::vector<int64_t>& quotas, Flat cleared, int threads) {
+                 const std::vector<int64_t>& quotas, Flat cleared, const Queue& queue) {
   require(grads.size() == counts.size() && (quotas.size() == 1 || quotas.size() == counts.size()));
   require(cleared.count == 1 && cleared.dtype == Dtype::int64);
   Prune problem{{}, quotas, reinterpret_cast<int64_t*>(cleared.data)};
@@ -53,7 +54,9 @@ void prune_words(Flat words, const std::vector<Flat>& grads, const std::vector<i
     require(counts[i] >= 0 && holds_floats(grads[i], counts[i], grads[i].dtype));
     problem.tensors.push_back({grads[i].data, words_at(words, offset, counts[i]), counts[i], grads[i].dtype});
   }
-  dispatch([&]<Isa isa> { prune<isa>(problem, threads); });
+  run_on(
+      queue, [&]<Isa isa>(int threads) { prune<isa>(problem, threads); },
+      [&](const cuda::Stream& stream) { cuda::prune(problem, stream); });
 }
 
 }  // namespace

@@ -1,3 +1,4 @@
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
 #include <string>
@@ -5,6 +6,7 @@
 
 #include "bindings/tensor_caster.h"
 #include "isa.h"
+#include "stream.h"
 
 namespace py = pybind11;
 
@@ -134,6 +136,16 @@ PYBIND11_MODULE(_C, module) {
   module.def("instruction_sets", instruction_sets);
   module.def("instruction_set", [] { return kIsaNames[static_cast<int>(active_isa)]; });
   module.def("use_instruction_set", use_instruction_set);
+
+  py::class_<cuda::Stream>(module, "Stream")
+      .def(py::init<int, uintptr_t, decltype(cuda::Stream::allocate)>());
+#ifdef VITFAST_CUDA_ARCHITECTURES
+  module.attr("cuda_architectures") = py::tuple(py::str(VITFAST_CUDA_ARCHITECTURES).attr("split")());
+  module.def("cuda_driver_problem", cuda::driver_problem);
+#else
+  module.attr("cuda_architectures") = py::tuple();
+#endif
+
   bind_encoder_ops(module);
   bind_gradient_mask(module);
   bind_nms(module);

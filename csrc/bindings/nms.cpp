@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "bindings/queue.h"
 #include "bindings/tensor_caster.h"
 
 namespace py = pybind11;
@@ -24,7 +25,7 @@ void conform(View& view, Dtype dtype, std::initializer_list<int64_t> shape) {
 }
 
 void run_nms(View boxes, View scores, View valid, View classes, float limit, float margin, View indices,
-             View counts, View survived, int threads) {
+             View counts, View survived, const Queue& queue) {
   if (!boxes || scores.dims < 1) throw py::value_error("an NMS needs boxes and scores");
   const int64_t problems = scores.dims == 1 ? 1 : scores.size[0], length = scores.size[scores.dims - 1];
   if (length > std::numeric_limits<int32_t>::max()) throw py::value_error("an NMS takes under 2^31 boxes");
@@ -34,7 +35,9 @@ void run_nms(View boxes, View scores, View valid, View classes, float limit, flo
   conform(classes, Dtype::int64, {problems, length});
   if (indices) conform(indices, Dtype::int64, {problems, indices.size[indices.dims - 1]});
   const Nms problem{boxes, scores, valid, classes, {limit, margin}, indices, counts, survived};
-  dispatch([&]<Isa isa> { nms<isa>(problem, threads); });
+  run_on(
+      queue, [&]<Isa isa>(int threads) { nms<isa>(problem, threads); },
+      [&](const cuda::Stream& stream) { cuda::nms(problem, stream); });
 }
 
 }  // namespace

@@ -53,4 +53,5 @@ def _build() -> dict[str, str]:
     return {
         "CPU kernels": f"built by GCC {native.compiler}; {torch.get_num_threads()} threads",
         "instruction set": f"{native.instruction_set()} (this processor runs {available})",
+        "CUDA kernels": ", ".join(native.cuda_architectures) or "not built: they need nvcc when installing",
     }

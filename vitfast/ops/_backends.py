@@ -21,9 +21,9 @@ KERNELS = {
     "patch_embed": {"cpu": "native", "cuda": "triton"},
     "attention": {"cpu": "native", "cuda": "triton"},
     "add_layer_norm": {"cpu": "native", "cuda": "triton"},
-    "masked_grad_merge": {"cpu": "native"},
-    "mask_prune": {"cpu": "native"},
-    "nms": {"cpu": "native"},
+    "masked_grad_merge": {"cpu": "native", "cuda": "native"},
+    "mask_prune": {"cpu": "native", "cuda": "native"},
+    "nms": {"cpu": "native", "cuda": "native"},
 }
 
 _forced: str | None = None
@@ -120,7 +120,9 @@ def _unavailable(op: str, name: str, device: str) -> str | None:
         return None
     if KERNELS[op].get(device) != name:
         return f"it has no {name} kernel for {device} tensors"
-    return _triton_problem() if name == "triton" else _native_problem()
+    if name == "triton":
+        return _triton_problem()
+    return _native_problem() or (_cuda_problem() if device == "cuda" else None)
 
 
 @functools.cache
@@ -134,6 +136,28 @@ def _native_problem() -> str | None:
             raise ValueError(f"VITFAST_CPU_ISA must be one of {_C.instruction_sets()} here, not {name!r}")
         _C.use_instruction_set(name)
     return None
+
+
+@functools.cache
+def _cuda_problem() -> str | None:
+    from vitfast import _C
+
+    if not _C.cuda_architectures:
+        return "vitfast was built without CUDA; reinstall it with nvcc on PATH and VITFAST_REQUIRE_CUDA=1"
+    for index in range(torch.cuda.device_count()):
+        if problem := _C.cuda_driver_problem():
+            return f"the driver cannot run this build ({problem}); reinstall vitfast with an older nvcc"
+        major, minor = torch.cuda.get_device_capability(index)
+        if not any(_runs_on(name, major, minor) for name in _C.cuda_architectures):
+            return f"cuda:{index} needs vitfast reinstalled with {major}.{minor} in TORCH_CUDA_ARCH_LIST"
+    return None
+
+
+def _runs_on(architecture: str, major: int, minor: int) -> bool:
+    """PTX (compute_90) serves every later GPU; machine code (sm_90), those of its own major version."""
+    kind, _, digits = architecture.partition("_")
+    built = divmod(int(digits), 10)
+    return built <= (major, minor) and (kind == "compute" or built[0] == major)
 
 
 @functools.cache

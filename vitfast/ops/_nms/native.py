@@ -1,9 +1,9 @@
 """Non-maximum suppression in the extension."""
 
-import torch
 from torch import Tensor
 
 from vitfast import _C
+from vitfast.ops._native import run_beside
 from vitfast.ops._nms.conventions import OverlapRule
 
 
@@ -16,8 +16,8 @@ def select(
     classes: Tensor | None,
     rule: OverlapRule,
 ) -> None:
-    _C.nms(boxes, scores.float(), valid, classes, *rule, indices, counts, None, torch.get_num_threads())
+    run_beside(boxes, _C.nms, boxes, scores.float(), valid, classes, *rule, indices, counts, None)
 
 
 def mark(survived: Tensor, boxes: Tensor, scores: Tensor, valid: Tensor | None, rule: OverlapRule) -> None:
-    _C.nms(boxes, scores.float(), valid, None, *rule, None, None, survived, torch.get_num_threads())
+    run_beside(boxes, _C.nms, boxes, scores.float(), valid, None, *rule, None, None, survived)
