@@ -1,6 +1,4 @@
 import json
-import os
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -10,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vitfast
+from tests.support.golden import golden
 from tests.support.targets import DTYPES, NATIVE_DEVICES
 from vitfast import ops
 from vitfast.ops._nms.conventions import CONVENTIONS
@@ -123,9 +122,11 @@ def test_many_classes_over_proposals(exact_target):
 
 @pytest.fixture(scope="module", params=[0, 0.3])
 def crowd(request):
-    """So many survivors, of all sizes, that the CPU kernel changes to its tree."""
+    """So many survivors, of all sizes and with few or many neighbours, that the CPU kernel uses its tree."""
     torch.manual_seed(0)
-    boxes = torch.cat([scattered_boxes(8000), clustered_boxes(500) - 900, 30 * scattered_boxes(20) + 3000])
+    copies = scattered_boxes(400).repeat_interleave(torch.randint(2, 8, (400,)), dim=0) - 2000
+    large, clusters = 30 * scattered_boxes(20) + 3000, clustered_boxes(500) - 900
+    boxes = torch.cat([scattered_boxes(8000), copies + 2 * torch.randn(copies.shape), clusters, large])
     spoil(boxes, 0.002)
     scores = torch.rand(len(boxes)).half()
     expected = by_torchvision(boxes, scores, request.param)
@@ -146,17 +147,14 @@ def test_many_survivors_with_legacy_sides(native_target):
 
 
 def test_golden(native_target):
-    folder = Path(os.environ.get("VITFAST_GOLDEN", "../shared/golden"), "nms")
-    if not folder.is_dir():
-        pytest.skip(f"no reference values at {folder}: set VITFAST_GOLDEN")
+    folder = golden("nms")
     tensors = safetensors.torch.load_file(folder / "io.safetensors")
     for call in json.loads((folder / "case.json").read_text())["calls"]:
         inputs = {name: tensors[key] for name, key in call["tensors"].items()}
         kept = run(native_target, ops.nms, **inputs, **call["kwargs"], convention=call["nms"])
         # The legacy operators returned the same boxes by rising index.
-        assert (kept if call["nms"] == "torchvision" else sorted(kept)) == tensors[
-            call["outputs"][0]
-        ].tolist()
+        kept = kept if call["nms"] == "torchvision" else sorted(kept)
+        assert kept == tensors[call["outputs"][0]].tolist()
 
 
 SQUARE = [0, 0, 10, 10]

@@ -38,6 +38,17 @@ def check_against_reference(op: Callable[..., Any], **arguments: Any) -> None:
                 raise AssertionError(f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed")
 
 
+def check_exactly(device: torch.device, op: Callable[..., Any], *arguments: Any) -> None:
+    """Raise AssertionError unless `op` gives on `device` just what its reference gives on the CPU."""
+
+    def run_on(place: torch.device | str) -> Any:
+        return op(*(x.to(place, copy=True) if isinstance(x, Tensor) else x for x in arguments))
+
+    ours = run_on(device)
+    with backend("reference"):
+        torch.testing.assert_close(ours, run_on("cpu"), atol=0, rtol=0, check_device=False)
+
+
 def _widened(value: Any) -> Any:
     if isinstance(value, Tensor) and value.is_floating_point():
         return value.detach().double().requires_grad_(value.requires_grad)

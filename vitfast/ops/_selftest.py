@@ -7,12 +7,17 @@ import torch
 from vitfast.ops._add_layer_norm import selftest as add_layer_norm
 from vitfast.ops._attention import selftest as attention
 from vitfast.ops._backends import KERNELS, backend, extension
+from vitfast.ops._gradient_mask import selftest as gradient_mask
+from vitfast.ops._nms import selftest as nms
 from vitfast.ops._patch_embed import selftest as patch_embed
 
 _CASES = {
     "patch_embed": patch_embed.cases,
     "attention": attention.cases,
     "add_layer_norm": add_layer_norm.cases,
+    "masked_grad_merge": gradient_mask.merge_cases,
+    "mask_prune": gradient_mask.prune_cases,
+    "nms": nms.cases,
 }
 
 
