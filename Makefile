@@ -3,17 +3,21 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 SOURCES := pyproject.toml setup.py $(shell find csrc -type f)
+OLDEST := torch==2.11.* triton==3.6.* transformers==5.17.*
+
+# Two workers of two threads each, so that kernels are tested threaded; idle threads sleep instead of spinning.
+THREADS := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE
+PYTEST := pytest --numprocesses 2 --dist worksteal
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test test-wheel lint bench gpu-check
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/demo.py
 
-# Two workers of two threads each, so that kernels are tested threaded; idle threads sleep instead of spinning.
 test: lint
-	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(THREADS) $(BIN)/$(PYTEST)
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check
@@ -27,6 +31,16 @@ bench: $(VENV)/bench.stamp
 # Offline, and installs nothing: it runs on $(PYTHON) as that is. See docs/gpu.md.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(STAGES) $(if $(RESULTS),--results "$(RESULTS)")
+# One binary under two sets of versions. The tests are copied, so that they import the wheel and not the sources.
+test-wheel: $(VENV)/dev.stamp
+	rm -rf build/wheel
+	$(BIN)/python -m build --outdir build/wheel
+	cp -r tests pyproject.toml build/wheel
+	cd build/wheel && for pins in "$(OLDEST)" ""; do \
+		$(PYTHON) -m venv --clear venv && \
+		venv/bin/pip install --quiet --no-compile "$$(ls *.whl)[dev]" $$pins && \
+		$(THREADS) venv/bin/$(PYTEST) -m "not toolchain" tests/ops || exit 1; \
+	done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

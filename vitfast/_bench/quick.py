@@ -1,12 +1,12 @@
 """The rows of `vitfast bench`: one for each kernel and two whole models, on random weights."""
 
 import statistics
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torchvision
 import transformers
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from vitfast import GradientMask, ops
 from vitfast._bench.measure import Work, assert_agree, seconds
 from vitfast._bench.work import conv_cat_add, half_hidden_in_runs, projections, with_gradients
+from vitfast._extras import MissingExtraError, import_extra
 from vitfast.bert import BertForSequenceClassification
 from vitfast.ops._nms.samples import clustered_boxes
 from vitfast.vit import ViTForImageClassification
@@ -37,7 +38,11 @@ class Setting(NamedTuple):
 
 def measure(setting: Setting) -> Iterator[dict[str, Any]]:
     for make in ROWS:
-        row = make(setting)
+        try:
+            row = make(setting)
+        except MissingExtraError as error:
+            print(f"vitfast: one row is left out. {error}", file=sys.stderr)
+            continue
         answers = row.ours(), row.peer()
         assert_agree(*answers) if row.check is None else row.check()
         del answers
@@ -106,6 +111,7 @@ def _merge(setting: Setting) -> Row:
 
 
 def _nms(setting: Setting) -> Row:
+    torchvision = import_extra("torchvision", "bench")
     boxes, scores = clustered_boxes(6000), torch.randperm(6000) / 6000
     inputs = boxes.to(setting.device), scores.to(setting.device), 0.7
     return Row(
