@@ -31,6 +31,7 @@ bench: $(VENV)/bench.stamp
 # Offline, and installs nothing: it runs on $(PYTHON) as that is. See docs/gpu.md.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(STAGES) $(if $(RESULTS),--results "$(RESULTS)")
+
 # One binary under two sets of versions. The tests are copied, so that they import the wheel and not the sources.
 test-wheel: $(VENV)/dev.stamp
 	rm -rf build/wheel

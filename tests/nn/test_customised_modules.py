@@ -86,3 +86,16 @@ def test_weights_are_read_at_every_call():
     for parameter in (*ours.parameters(), *original.parameters()):
         parameter.data.mul_(0.5)
     assert_same_outputs(ours(**inputs), original(**inputs))
+
+
+@torch.no_grad()
+def test_what_a_hook_keeps_is_not_written_over():
+    pixels, kept = torch.randn(40, 3, 12, 12), ([], [])
+    for model, seen in zip(
+        twins(ViTForImageClassification, tiny_vit(num_hidden_layers=3)), kept, strict=True
+    ):
+        model.vit.layers[0].mlp.fc2.register_forward_pre_hook(
+            lambda _, inputs, seen=seen: seen.append(inputs[0])
+        )
+        seen.append(model(pixels).logits)
+    assert_same_outputs(*kept)

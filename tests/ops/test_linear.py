@@ -29,13 +29,13 @@ def assert_rounded(found, expected, dtype):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_every_route_gives_the_product(capability, dtype, autocast):
     stored = torch.float32 if autocast else dtype
-    weight, derived = torch.randn(24, 40).to(stored).T, Derived()
+    weight, derived, spare = torch.randn(24, 40).to(stored).T, Derived(), _linear.Spare()
     for shape in [(24,), (1, 24), (2, 9, 24), (300, 24)]:
         x = torch.randn(*shape[:-1], 48).to(stored)[..., ::2]
         for bias, gelu in [(None, False), (torch.randn(80).to(stored)[::2], True)]:
             with torch.autocast("cpu", dtype, enabled=dtype != stored):
-                for kept in (None, derived):
-                    found = _linear.linear(x, weight, bias, gelu, kept)
+                for kept in [(None, None), (derived, spare)]:
+                    found = _linear.linear(x, weight, bias, gelu, *kept)
                     assert_rounded(found, exact(x, weight, bias, gelu), dtype)
 
 

@@ -96,7 +96,9 @@ def test_caption_loss_is_a_smoothed_divergence_that_comes_to_drop_its_worst_rows
 
 def test_layers_are_given_no_padding(monkeypatch):
     seen, expand = [], _encoder.expand
-    monkeypatch.setattr(_encoder, "expand", lambda mlp, x: seen.append(len(x)) or expand(mlp, x))
+    monkeypatch.setattr(
+        _encoder, "expand", lambda mlp, x, spare: seen.append(len(x)) or expand(mlp, x, spare)
+    )
     tiny_model(Classifier)(**pair_batch())
     marked = F.one_hot(torch.tensor([1, 2, 3]), 10)
     tiny_model(oscar.BertForImageCaptioning)(**caption_batch(), masked_pos=marked, masked_ids=marked * 5)

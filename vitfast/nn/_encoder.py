@@ -18,6 +18,7 @@ from vitfast.nn._sublayers import expand, normalize, project, project_qkv, rejoi
 from vitfast.ops._attention.api import attention_with_weights
 from vitfast.ops._backends import announce_fallback, may_read_values
 from vitfast.ops._checks import autocast_dtype
+from vitfast.ops._linear import Spare
 
 Rows = Literal["all", "visible", "first"] | Tensor
 
@@ -135,6 +136,7 @@ def _run(
     extras: _Extras,
 ) -> tuple[Tensor, tuple[Tensor, ...] | None, tuple[Tensor, ...] | None]:
     hidden_states, attentions, normed = [hidden] if extras.output_hidden_states else [], [], None
+    spare = None if torch.is_grad_enabled() else Spare()
     for index, layer in enumerate(layers):
         is_last = index == len(layers) - 1
         if not isinstance(layer, Block):
@@ -146,7 +148,7 @@ def _run(
                 (hidden, _, weights), normed = layer.checkpoint(run, hidden), None
             else:
                 next_norm = final_norm if is_last else _leading_norm(layers[index + 1])
-                hidden, normed, weights = run(hidden, normed, next_norm, is_last)
+                hidden, normed, weights = run(hidden, normed, next_norm, is_last, spare)
             if extras.output_attentions:
                 attentions.append(weights)
         if extras.output_hidden_states:
@@ -170,21 +172,24 @@ def _run_block(
     normed: Tensor | None = None,
     next_norm: nn.Module | None = None,
     is_output: bool = False,
+    spare: Spare | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """One layer. In pre-norm, each residual sum shares a kernel with the norm that follows it, so a layer
     is given its input already `normed` and applies `next_norm` to its output."""
     dtype = autocast_dtype(hidden)  # of what the projections read, written directly instead of cast by each
+    if spare is not None and not all(is_tokenwise(m) for m in (*block.expansion[2:], block.mlp.projection)):
+        spare = None  # a hook may keep its input
     if not block.pre_norm:
         x, weights = _attend(block, index, tokens, extras, hidden.to(dtype))
         hidden, _ = rejoin(block.attention, x, tokens.queries(hidden), block.attention.norm, False)
-        hidden, _ = rejoin(block.mlp, expand(block.expansion, hidden), hidden, block.mlp.norm, False)
+        hidden, _ = rejoin(block.mlp, expand(block.expansion, hidden, spare), hidden, block.mlp.norm, False)
         return hidden, None, weights
 
     normed = normalize(block.attention.norm, hidden, dtype) if normed is None else normed
     x, weights = _attend(block, index, tokens, extras, normed)
     hidden, normed = rejoin(block.attention, x, tokens.queries(hidden), block.mlp.norm, True, dtype)
     assert normed is not None
-    x = expand(block.expansion, normed)
+    x = expand(block.expansion, normed, spare)
     hidden, normed = rejoin(block.mlp, x, hidden, next_norm, True, None if is_output else dtype)
     return hidden, normed, weights
 

@@ -10,7 +10,7 @@ from vitfast import ops
 from vitfast.nn._blocks import Branch
 from vitfast.nn._modules import FrozenLinear, is_exact_gelu, is_plain
 from vitfast.ops._checks import needs_grad
-from vitfast.ops._linear import is_ordinary, linear
+from vitfast.ops._linear import Spare, is_ordinary, linear
 
 
 def project(module: nn.Module, x: Tensor) -> Tensor:
@@ -27,11 +27,11 @@ def project_qkv(modules: Sequence[Any], x: Tensor, queries: Tensor) -> Sequence[
     return project(q, queries), project(k, x), project(v, x)
 
 
-def expand(modules: Sequence[nn.Module], x: Tensor) -> Tensor:
+def expand(modules: Sequence[nn.Module], x: Tensor, spare: Spare | None) -> Tensor:
     """The MLP up to its last projection."""
     first, activation, *rest = modules
     if is_plain(first, nn.Linear) and is_exact_gelu(activation):
-        x = _linear(first, x, first.bias, gelu=True)
+        x = _linear(first, x, first.bias, gelu=True, spare=spare)
     else:
         x = activation(project(first, x))
     for module in rest:
@@ -100,8 +100,11 @@ def embed_patches(projection: nn.Module, images: Tensor, cls_token: Tensor, posi
     return torch.cat([cls_token.expand(images.shape[0], -1, -1), patches], dim=1) + positions
 
 
-def _linear(module: nn.Linear, x: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
-    return linear(x, module.weight, bias, gelu, module.derived if type(module) is FrozenLinear else None)
+def _linear(
+    module: nn.Linear, x: Tensor, bias: Tensor | None, gelu: bool = False, spare: Spare | None = None
+) -> Tensor:
+    derived = module.derived if type(module) is FrozenLinear else None
+    return linear(x, module.weight, bias, gelu, derived, spare)
 
 
 def _is_joinable(module: nn.Module, first: nn.Linear, x: Tensor) -> bool:

@@ -16,10 +16,33 @@ _MOST_ONEDNN_ROWS = 256
 _FEWEST_WIDENED_ROWS = 16
 
 
+class Spare:
+    """Memory for one product after another, when nothing keeps their results. A large CPU tensor that is
+    allocated anew in each layer comes from the system page by page, which costs a ViT 4% of its time."""
+
+    def __init__(self) -> None:
+        self._memory: Tensor | None = None
+
+    def take(self, shape: tuple[int, int], like: Tensor) -> Tensor:
+        if self._memory is None or (self._memory.shape, self._memory.dtype) != (shape, like.dtype):
+            self._memory = like.new_empty(shape)
+        return self._memory
+
+
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False, derived: Derived | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gelu: bool = False,
+    derived: Derived | None = None,
+    spare: Spare | None = None,
 ) -> Tensor:
-    """`F.linear`, then exact GELU if asked. `derived` keeps the weight in the form that its route reads."""
+    """`F.linear`, then exact GELU if asked.
+
+    Args:
+        derived: keeps the weight in the form that its route reads.
+        spare: where the result may be put.
+    """
     if not is_ordinary(x, weight) or (dtype := autocast_dtype(x)) != autocast_dtype(weight):
         out = F.linear(x, weight, bias)
         return F.gelu(out) if gelu else out
@@ -30,15 +53,16 @@ def linear(
     if not x.is_cpu or dtype == torch.float64 or x.numel() == 0:
         return _blas(x, _cast(weight, dtype, derived), bias, gelu)
 
-    widen = not _has_instructions(dtype) and (rows >= _FEWEST_WIDENED_ROWS or derived is not None)
-    compute = torch.float32 if widen else dtype
-    if compute != dtype:
+    if not _has_instructions(dtype) and (rows >= _FEWEST_WIDENED_ROWS or derived is not None):
         with torch.autocast("cpu", enabled=False):
-            bias = None if bias is None else bias.float()
-            return linear(x.float(), _cast(weight, compute, derived), bias, gelu, derived).to(dtype)
-    if trains or not _has_instructions(dtype) or not _prefers_onednn(rows):
+            weight, bias = _cast(weight, torch.float32, derived), None if bias is None else bias.float()
+            return linear(x.float(), weight, bias, gelu, derived, spare).to(dtype)
+    if not trains and _has_instructions(dtype) and _prefers_onednn(rows):
+        return _onednn(x.to(dtype), weight, bias, gelu, derived)
+    if spare is None or bias is None or trains or torch.is_autocast_enabled("cpu"):
         return _blas(x, _cast(weight, dtype, derived), bias, gelu)
-    return _onednn(x.to(dtype), weight, bias, gelu, derived)
+    out = torch.addmm(bias, x.reshape(rows, -1), weight.T, out=spare.take((rows, len(weight)), x))
+    return (torch.ops.aten.gelu_(out) if gelu else out).view(*x.shape[:-1], -1)
 
 
 def is_ordinary(x: Tensor, weight: Tensor) -> bool:
