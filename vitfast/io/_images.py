@@ -34,16 +34,22 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
             raise FileNotFoundError(f"{path}: no such file or folder")
         if not path.is_dir():
             found.append(path)
-        elif pictures := sorted(file for file in path.rglob("*") if _is_picture(file, path)):
-            found += pictures
+        elif pictures := pictures_in(path):
+            found += map(Path, pictures)
         else:
             raise ValueError(f"{path}: this folder holds no pictures")
     return found
 
 
-def _is_picture(file: Path, root: Path) -> bool:
-    hidden = any(part.startswith(".") for part in file.relative_to(root).parts)
-    return file.suffix.lower() in IMAGE_SUFFIXES and not hidden and file.is_file()
+def pictures_in(folder: Path) -> list[str]:
+    """In strings, since a data set has millions of pictures, and a Path takes ten times as long."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name[0] != "."]
+        for name in names:
+            if name[0] != "." and os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES:
+                found.append(os.path.join(parent, name))
+    return sorted(filter(os.path.isfile, found), key=lambda path: path.split(os.sep))
 
 
 def open_image(path: str | os.PathLike[str]) -> Image.Image:
