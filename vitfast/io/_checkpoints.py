@@ -11,6 +11,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+STAGE_PREFIX = ".writing-"
+
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
@@ -19,7 +21,7 @@ def staged_folder(folder: str | os.PathLike[str]) -> Iterator[Path]:
     """A place to write files, which move into `folder` only once all of them are written."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as stage:
+    with tempfile.TemporaryDirectory(prefix=STAGE_PREFIX, dir=folder) as stage:
         try:
             yield Path(stage)
         except SafetensorError as error:  # its form of a full disk

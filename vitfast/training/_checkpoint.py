@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+
+from vitfast.io._checkpoints import STAGE_PREFIX, staged_folder
 
 FORMAT, VERSION = "vitfast-training-state", 1
 
@@ -24,19 +27,19 @@ def save_checkpoint(out: Path, step: int, state: dict[str, Any], keep: int) -> N
     """The file takes its name only once it is whole and on the disk. Older ones go after that."""
     tensors: dict[str, Tensor] = {}
     tree = json.dumps(_encode(state, "", tensors, set()))
-    (folder := out / "checkpoints").mkdir(parents=True, exist_ok=True)
-    partial = folder / ".partial"
-    try:
-        save_file(tensors, partial, {"format": FORMAT, "version": str(VERSION), "tree": tree})
-        with partial.open("rb+") as file:
+    with staged_folder(out / "checkpoints") as stage:
+        path = stage / f"step-{step:08d}.safetensors"
+        save_file(tensors, path, {"format": FORMAT, "version": str(VERSION), "tree": tree})
+        with path.open("rb+") as file:
             os.fsync(file.fileno())
-        partial.replace(folder / f"step-{step:08d}.safetensors")
-    except SafetensorError as error:
-        raise OSError(f"{folder}: could not write a checkpoint ({error})") from error
-    finally:
-        partial.unlink(missing_ok=True)
     for old in checkpoints(out)[:-keep]:
         old.unlink()
+
+
+def remove_unfinished(out: Path) -> None:
+    """What a run that was killed while saving left behind."""
+    for stage in (*out.glob(f"{STAGE_PREFIX}*"), *out.glob(f"checkpoints/{STAGE_PREFIX}*")):
+        shutil.rmtree(stage)
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from vitfast.io._checkpoints import staged_folder
-from vitfast.training._checkpoint import checkpoints, load_checkpoint, save_checkpoint
+from vitfast.training._checkpoint import checkpoints, load_checkpoint, remove_unfinished, save_checkpoint
 from vitfast.training._log import Log
 from vitfast.training._order import derive_seed, seed_host
 from vitfast.training._run import Run
@@ -52,7 +52,7 @@ class _Loop:
     def __init__(self, task: Task, run: Run) -> None:
         self.task, self.run, settings = task, run, run.settings
         self.out = None if settings.out is None else Path(settings.out)
-        run.steps = settings.steps or math.ceil(settings.epochs * len(task.data) / settings.batch_size)
+        run.steps = settings.steps_for(len(task.data))
         task.model.to(run.device).train().zero_grad()
         self.optimizer = task.optimizer(settings)
         self.rates = [group["lr"] for group in self.optimizer.param_groups]
@@ -70,6 +70,8 @@ class _Loop:
         run.step = state.get("step", 0)
         if len(set(run.gather([run.step]))) > 1:
             raise ValueError(f"the ranks see different checkpoints: {self.out} must be on a shared disk")
+        if self.out is not None and run.rank == 0:
+            remove_unfinished(self.out)
         batches = task.batches(run)
         if state:
             self._restore(state, found[-1])

@@ -1,5 +1,6 @@
 """One process's view of a run: its device and precision, its share of the data, and the other ranks."""
 
+import atexit
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,6 +35,8 @@ class Run:
         self.rank: int = self._state.process_index
         self.ranks: int = self._state.num_processes
         self.device: torch.device = self._state.device if self.ranks > 1 else device
+        if self.ranks > 1:
+            atexit.register(self._state.destroy_process_group)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=settings.dtype == torch.float16)
         self.step, self.steps = 0, settings.steps or 0
         self._sources: list[tuple[int, int]] = []  # (examples, batch size) of each call of `batches`

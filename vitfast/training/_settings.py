@@ -43,6 +43,9 @@ class Settings:
         if self.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(f"dtype must be torch.float32, bfloat16 or float16, not {self.dtype!r}")
 
+    def steps_for(self, examples: int) -> int:
+        return self.steps or math.ceil(self.epochs * examples / self.batch_size)
+
     def recipe(self) -> dict[str, Any]:
         """The settings that a resumed run may not change."""
         names = "batch_size", "lr", "weight_decay", "warmup", "clip", "seed"
