@@ -27,12 +27,19 @@ class Row(NamedTuple):
     values: dict[str, str]  # by the layout's names, in its order; stripped
 
 
-def read_table(path: str | os.PathLike[str], *layouts: Sequence[str]) -> Iterator[Row]:
+def read_table(
+    path: str | os.PathLike[str], *layouts: Sequence[str], header: Sequence[str] = ()
+) -> Iterator[Row]:
     """The rows of a table, in the columns of the first of `layouts` that its header has.
 
     The header settles the separator. Names match whatever their case, spaces and punctuation.
+
+    Args:
+        header: the names of all columns, for a TSV that has no header.
     """
     path = Path(path)
+    if header:
+        return _rows(path, itertools.chain([(0, list(header))], _records(path, 1, "\t", False)), layouts[0])
     top = list(itertools.islice(read_lines(path), _HEADER_WITHIN))
     first = next((line.strip() for line in top if line.strip()), "")
     if first.startswith("{"):
@@ -40,7 +47,7 @@ def read_table(path: str | os.PathLike[str], *layouts: Sequence[str]) -> Iterato
     for (number, line), separator in itertools.product(enumerate(top, 1), _SEPARATORS):
         names = [_plain(name) for name in line.split(separator)]
         if layout := _match(names, layouts):
-            return _rows(path, number, separator, '"' in line, layout)
+            return _rows(path, _records(path, number, separator, '"' in line), layout)
     raise NoHeaderError(f"{path}: {_wanted(layouts)}, but it begins {first[:80]!r}")
 
 
@@ -67,9 +74,9 @@ def _wanted(layouts: Layouts) -> str:
     return "expected the columns " + " or ".join(f"({', '.join(layout)})" for layout in layouts)
 
 
-def _rows(path: Path, start: int, separator: str, quoted: bool, layout: Sequence[str]) -> Iterator[Row]:
-    records = _records(path, start, separator, quoted)
-    header = [_plain(name) for name in next(records)[1]]
+def _rows(path: Path, records: Iterator[tuple[int, list[str]]], layout: Sequence[str]) -> Iterator[Row]:
+    start, names = next(records)
+    header = [_plain(name) for name in names]
     for name in layout:
         if (count := header.count(_plain(name))) != 1:
             raise ValueError(f"{path}, line {start}: {count} columns are named {name}")

@@ -1,0 +1,52 @@
+"""BERT's weights, in ViT-BERT's places."""
+
+import os
+import warnings
+from typing import Any
+
+import transformers
+
+_PROJECTIONS = {
+    "query": "attention.self.query",
+    "key": "attention.self.key",
+    "value": "attention.self.value",
+    "attention_output": "attention.output.dense",
+    "intermediate": "intermediate.dense",
+    "output": "output.dense",
+}
+
+
+def load_config(name: str | os.PathLike[str], model_type: str) -> Any:
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if config.model_type != model_type:
+        raise ValueError(f"{name} is a {config.model_type} model, but a {model_type} model is needed")
+    return config
+
+
+def load_bert(name: str | os.PathLike[str]) -> Any:
+    """A BERT with its vocabulary head, or a bare one if the checkpoint has none."""
+    config = load_config(name, "bert")
+    bert, report = transformers.BertForMaskedLM.from_pretrained(name, config=config, output_loading_info=True)
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("cls.")):
+        raise ValueError(f"{name} is no complete BERT: it lacks {len(missing)} weights, such as {missing[0]}")
+    return bert.bert if report["missing_keys"] else bert
+
+
+def copy_bert(bert: Any, model: Any) -> None:
+    pairs = [(model.text_embeddings, bert.base_model.embeddings)]
+    if hasattr(bert, "cls"):
+        pairs.append((model.vocabulary_head, bert.cls.predictions))
+    else:
+        warnings.warn("this BERT has no vocabulary head, so vocabulary_head starts at random", stacklevel=3)
+
+    their_norms, our_norms = [], []
+    for ours, theirs in zip(model.encoder.layers, bert.base_model.encoder.layer, strict=True):
+        pairs += [(getattr(ours, name), theirs.get_submodule(path)) for name, path in _PROJECTIONS.items()]
+        their_norms += [theirs.attention.output.LayerNorm, theirs.output.LayerNorm]
+        our_norms += [ours.attention_norm, ours.mlp_norm]
+    if (
+        model.config.norm == "pre"
+    ):  # each norm moves on by a sublayer, to stay before the weights that read it
+        our_norms = [*our_norms[1:], model.encoder.norm]
+    for ours, theirs in (*pairs, *zip(our_norms, their_norms, strict=True)):
+        ours.load_state_dict(theirs.state_dict())

@@ -1,0 +1,126 @@
+"""Pre-training and fine-tuning, as tasks of the training loop."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from vitfast.training import Run, Task
+from vitfast.vit_bert._distillation import (
+    UNLABELLED,
+    Blend,
+    ImageTeacher,
+    TextTeacher,
+    cross_entropy,
+)
+from vitfast.vit_bert._evaluation import NEXT_SENTENCE, HeldOut, evaluate, text_inputs
+from vitfast.vit_bert._images import ImageFolder, image_processor
+from vitfast.vit_bert._masking import IterativeMasking
+from vitfast.vit_bert._model import MASKED_TOKENS, ViTBert
+from vitfast.vit_bert._text import MaskedText
+
+IMAGE_HEAD, TEXT_HEAD = "image", "text"
+
+
+class _ViTBertTask(Task):
+    model: ViTBert
+
+    def __init__(
+        self, model: ViTBert, tokenizer: Any, data: Any, held_out: list[HeldOut], options: dict[str, Any]
+    ) -> None:
+        """`options` are those that shaped the task, and so may not change when it is resumed."""
+        super().__init__(model, data)
+        self.tokenizer, self.held_out, self.options = tokenizer, held_out, options
+
+    def collate(self, examples: list[Any]) -> Any:
+        return self.data.collate(examples)
+
+    def evaluate(self, run: Run) -> Mapping[str, float]:
+        return evaluate(self.model, self.held_out, run)
+
+    def save(self, folder: Path) -> None:
+        for part in (self.model, self.tokenizer, image_processor(self.model.config)):
+            part.save_pretrained(folder)
+
+    def recipe(self) -> dict[str, Any]:
+        return {**self.options, "the classes": self.data.classes}
+
+
+class FineTuning(_ViTBertTask):
+    def __init__(self, *common: Any, head: str) -> None:
+        super().__init__(*common)
+        self.head = head
+
+    def losses(self, batch: Any) -> Mapping[str, Tensor]:
+        return {"loss": self.model(**batch, head=self.head, head_only=True).loss}
+
+
+class Pretraining(_ViTBertTask):
+    """Every step has a batch of `data`, the images, and one of text.
+
+    A kind that has no teacher learns from its labels alone. With no `masking`, the two gradients add.
+    """
+
+    data: ImageFolder
+
+    def __init__(
+        self,
+        *common: Any,
+        text: MaskedText,
+        text_batch_size: int | None,
+        image_teacher: ImageTeacher | None,
+        text_teacher: TextTeacher | None,
+        blend: Blend,
+        masking: IterativeMasking | None,
+    ) -> None:
+        super().__init__(*common)
+        self.text, self.text_batch_size = text, text_batch_size
+        self.image_teacher, self.text_teacher = image_teacher, text_teacher
+        self.blend, self.masking = blend, masking
+
+    def batches(self, run: Run) -> Iterator[Any]:
+        for teacher in (self.image_teacher, self.text_teacher):
+            if teacher is not None:
+                teacher.to(run.device)
+        texts = run.batches(self.text, self.text.collate, self.text_batch_size)
+        return zip(texts, super().batches(run), strict=True)
+
+    def step(self, batches: Sequence[Any], run: Run) -> Mapping[str, Tensor | float]:
+        texts, images = zip(*batches, strict=True)
+        values = dict(super().step(texts, run))
+        with nullcontext() if self.masking is None else self.masking.image_gradients():
+            values |= super().step(images, run)
+        return values if self.masking is None else values | {"sparsity": self.masking.sparsity}
+
+    def losses(self, batch: Any) -> Mapping[str, Tensor]:
+        return self._image_losses(batch) if "pixel_values" in batch else self._text_losses(batch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self.masking is None else {"masking": self.masking.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.masking is not None:
+            self.masking.load_state_dict(state["masking"])
+
+    def _image_losses(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        output = self.model(**batch, head=IMAGE_HEAD, head_only=True)
+        if self.image_teacher is None:
+            return {"image_loss": output.loss}
+        targets = self.image_teacher(batch["pixel_values"])
+        return {"image_loss": self.blend(output.loss, output.logits, targets, batch["labels"])}
+
+    def _text_losses(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        inputs, labels = text_inputs(batch), batch["labels"]
+        output = self.model(**inputs, head=MASKED_TOKENS, head_only=True)
+        losses = {"text_loss": output.loss}
+        if self.text_teacher is not None:
+            targets = self.text_teacher(**inputs)
+            losses["text_loss"] = self.blend(
+                output.loss, output.logits, targets, labels[labels != UNLABELLED]
+            )
+        if self.text.next_sentence:
+            logits = self.model.heads[NEXT_SENTENCE](output.class_token)
+            losses["next_sentence_loss"] = cross_entropy(logits, batch["next_sentence_label"])
+        return losses
