@@ -11,13 +11,14 @@ from vitfast.oscar._pretrained import Pretrained
 
 
 class _Classifier(Pretrained):
-    def __init__(self, config: Any, inputs: int, outputs: int, inner_norm: bool = False) -> None:
+    def __init__(self, config: Any, choices: int, outputs: int, inner_norm: bool = False) -> None:
         super().__init__(config)
         self.num_labels = config.num_labels
         self.loss_type = getattr(config, "loss_type", None)
         self.bert = BertImgModel(config)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
-        self.classifier = _head(config, inputs, outputs, inner_norm).apply(self.init_weights)
+        self.classifier = _head(config, choices * config.hidden_size, outputs, inner_norm)
+        self.classifier.apply(self.init_weights)
 
     def forward(
         self,
@@ -57,7 +58,7 @@ class ImageBertForSequenceClassification(_Classifier):
     """For VQA, GQA and retrieval."""
 
     def __init__(self, config: Any) -> None:
-        super().__init__(config, config.hidden_size, config.num_labels)
+        super().__init__(config, 1, config.num_labels)
 
     def _loss_kind(self) -> str:
         if self.num_labels == 1:
@@ -79,8 +80,8 @@ class ImageBertForMultipleChoice(_MultipleChoice):
     """For NLVR2. Inputs are (batch, choices, ...), and the choices are classified together."""
 
     def __init__(self, config: Any) -> None:
-        inputs = required(config, "num_choice", "the sequences of one example") * config.hidden_size
-        super().__init__(config, inputs, config.num_labels, getattr(config, "use_img_layernorm", False))
+        choices = required(config, "num_choice", "the sequences of one example")
+        super().__init__(config, choices, config.num_labels, getattr(config, "use_img_layernorm", False))
 
     def _sequences(self, **inputs: Any) -> dict[str, Any]:
         sequences = super()._sequences(**inputs)
@@ -96,9 +97,7 @@ class OscarForMultipleChoice(_MultipleChoice):
     """Inputs are (batch, choices, ...), and each choice is classified alone: logits have a row for each."""
 
     def __init__(self, config: Any) -> None:
-        super().__init__(
-            config, config.hidden_size, 2 if hasattr(config, "classifier") else config.num_labels
-        )
+        super().__init__(config, 1, 2 if hasattr(config, "classifier") else config.num_labels)
 
 
 def _head(config: Any, inputs: int, outputs: int, inner_norm: bool) -> nn.Module:

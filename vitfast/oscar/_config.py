@@ -3,14 +3,16 @@
 import copy
 import json
 import os
-from typing import Any, Self
+from typing import Any, ClassVar, Self
+
+from transformers.activations import ACT2FN
 
 from vitfast.io._checkpoints import staged_folder
 from vitfast.oscar._files import PathLike, read_json, require_file
 
 CONFIG_NAME = "config.json"
 
-_DEFAULTS = {  # the first ten in the order of the original's positional arguments
+_DEFAULTS = {  # the first eleven in the order of the original's positional arguments
     "hidden_size": 768,
     "num_hidden_layers": 12,
     "num_attention_heads": 12,
@@ -28,10 +30,20 @@ _DEFAULTS = {  # the first ten in the order of the original's positional argumen
     "output_hidden_states": False,
     "torchscript": False,
 }
+_COUNTS = (
+    "vocab_size hidden_size num_hidden_layers num_attention_heads intermediate_size max_position_embeddings "
+    "type_vocab_size num_labels img_feature_dim num_choice cls_hidden_scale num_contrast_classes"
+)
+_SHARES = (
+    "hidden_dropout_prob attention_probs_dropout_prob initializer_range layer_norm_eps label_smoothing "
+    "drop_worst_ratio"
+)
 
 
 class BertConfig:
     """BERT's settings, and whatever other fields a file or a script gives it. docs/oscar.md lists them."""
+
+    pretrained_config_archive_map: ClassVar[dict[str, str]] = {}  # scripts list its keys in their help
 
     def __init__(self, vocab_size_or_config_json_file: int | PathLike = 30522, *args: Any, **fields: Any):
         source = vocab_size_or_config_json_file
@@ -74,6 +86,18 @@ class BertConfig:
 
     def __repr__(self) -> str:
         return self.to_json_string()
+
+
+def check_config(config: Any) -> None:
+    """The fields that are there have usable values. A file or a flag may have given them any."""
+    for names, usable, expected in (
+        (_COUNTS, lambda x: isinstance(x, int) and x > 0, "a whole number above 0"),
+        (_SHARES, lambda x: isinstance(x, (int, float)) and 0 <= x <= 1, "a number from 0 to 1"),
+        ("hidden_act", lambda x: isinstance(x, str) and x in ACT2FN, "an activation, such as gelu"),
+    ):
+        for name in names.split():
+            if hasattr(config, name) and not usable(value := getattr(config, name)):
+                raise ValueError(f"config.{name} must be {expected}, not {value!r}")
 
 
 def required(config: Any, name: str, purpose: str) -> Any:

@@ -12,25 +12,26 @@ from vitfast.nn._blocks import Layer, bert_block
 from vitfast.nn._drop_in import pool, rows_to_compute
 from vitfast.nn._encoder import Cache, Encoded, Rows, encode
 from vitfast.nn._modules import is_hooked
-from vitfast.nn._sublayers import normalize
+from vitfast.nn._sublayers import normalize, project
 from vitfast.ops._backends import may_read_values
 from vitfast.oscar._config import required
 from vitfast.oscar._pretrained import Pretrained
 
 _LAYER_FIELDS = (
     "hidden_size",
+    "num_hidden_layers",
     "num_attention_heads",
     "intermediate_size",
     "hidden_act",
     "hidden_dropout_prob",
     "attention_probs_dropout_prob",
-    "layer_norm_eps",
 )
 
 
 def layer_config(config: Any) -> Any:
     """What transformers' modules, which hold the layers' weights, need to know."""
     fields = {name: getattr(config, name) for name in _LAYER_FIELDS}
+    fields["layer_norm_eps"] = float(config.layer_norm_eps)
     return transformers.BertConfig(**fields, attn_implementation="sdpa")
 
 
@@ -89,12 +90,9 @@ class BertImgModel(Pretrained):
         if self.img_feature_type in ("dis_code", "dis_code_t", "dis_code_scale"):
             raise ValueError(f"img_feature_type {self.img_feature_type!r}: discrete codes are not supported")
         self.img_dim = required(config, "img_feature_dim", "the width of a region's features, 2054 in VinVL")
-        if self.img_dim < 1:
-            raise ValueError(f"config.img_feature_dim must be at least 1, not {self.img_dim}")
         self.use_img_layernorm = getattr(config, "use_img_layernorm", None)
 
         layers = layer_config(config)
-        layers.num_hidden_layers = config.num_hidden_layers
         self.embeddings = TextEmbeddings(config)
         self.encoder = Layers(layers)
         self.pooler = BertPooler(layers)
@@ -152,7 +150,7 @@ class BertImgModel(Pretrained):
 
     def embed_regions(self, img_feats: Tensor) -> Tensor:
         check_width(img_feats.shape[-1], self.img_dim, "img_feats")
-        regions = self.img_embedding(img_feats)
+        regions = project(self.img_embedding, img_feats)
         return self.dropout(normalize(self.LayerNorm, regions) if self.use_img_layernorm else regions)
 
     def _history_cache(self, history: Sequence[Tensor]) -> Cache:

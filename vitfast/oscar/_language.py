@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.models.bert.modeling_bert import BertPredictionHeadTransform
 
+from vitfast.nn._sublayers import project
 from vitfast.oscar._decoding.generate import Generation
 from vitfast.oscar._encoder import BertImgModel, layer_config
 from vitfast.oscar._losses import IGNORED, CaptionLoss, token_loss, widened
@@ -22,7 +23,7 @@ class TokenHead(nn.Module):
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.decoder(self.transform(hidden)) + self.bias
+        return project(self.decoder, self.transform(hidden)) + self.bias
 
 
 class Heads(nn.Module):

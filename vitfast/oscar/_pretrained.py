@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.models.bert.modeling_bert import BertLayer
 
 from vitfast.io._checkpoints import staged_folder
-from vitfast.oscar._config import BertConfig
+from vitfast.oscar._config import BertConfig, check_config
 from vitfast.oscar._files import PathLike, require_file
 
 WEIGHTS_NAME, ORIGINAL_WEIGHTS_NAME = "model.safetensors", "pytorch_model.bin"
@@ -45,6 +45,7 @@ class Pretrained(nn.Module):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
+        check_config(config)
         self.config = config
 
     def init_weights(self, module: nn.Module) -> None:

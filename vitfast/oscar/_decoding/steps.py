@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from vitfast.nn._blocks import Block
 from vitfast.nn._encoder import encode
 from vitfast.nn._modules import is_hooked
+from vitfast.nn._sublayers import project
 from vitfast.ops._backends import announce_fallback, may_read_values
 
 Step = Callable[[Tensor, Tensor], Tensor]
@@ -100,7 +101,7 @@ class CachedStep:
         *inner, last = self._blocks
         hidden = encode(inner, context, mask[:, None], cache=self._extend).hidden
         # Nothing reads what the last layer makes of the context, only its keys and values.
-        k, v = (projection(hidden).unflatten(-1, (-1, last.head_width)) for projection in last.qkv[1:])
+        k, v = (project(module, hidden).unflatten(-1, (-1, last.head_width)) for module in last.qkv[1:])
         self._extend(len(inner), k, v)
         self._stored = context.shape[1]
 

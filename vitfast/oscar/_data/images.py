@@ -1,0 +1,176 @@
+"""Region features and detected tags, by image key. Only keys and offsets are held in memory."""
+
+import base64
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vitfast.io._tsv import TsvFile
+from vitfast.oscar._data.pickles import StoredTensor, load_pickle
+from vitfast.oscar._encoder import check_width
+from vitfast.oscar._files import read_json
+from vitfast.oscar._inputs import Image
+
+_ROW_MAPS = {  # the files whose rows by key lie beside them
+    "features.tsv": "imageid2idx.json",
+    "predictions_gt.tsv": "imageid2idx.json",
+    "QA_fileB.tsv": "QA_qaid2idx.json",
+}
+
+
+@contextmanager
+def reading(where: str, expected: str) -> Iterator[None]:
+    """Turns whatever a malformed record raises into an error that says where it is."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
+        detail = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise ValueError(f"{where}: expected {expected} ({detail:.200})") from error
+
+
+class KeyedTsv:
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, TsvFile(path)
+        self._map = path.with_name(_ROW_MAPS[path.name]) if path.name in _ROW_MAPS else None
+        if self._map is not None and self._map.exists():
+            self.rows: dict[str, int] = read_json(self._map)
+            if not all(isinstance(row, int) and 0 <= row < len(self.file) for row in self.rows.values()):
+                raise ValueError(f"{self._map} names rows that {path.name}, with {len(self.file)}, lacks")
+            return
+        self.rows = {}
+        for row, key in enumerate(self.file.keys()):
+            if (first := self.rows.setdefault(key, row)) != row:
+                raise ValueError(f"{self.file.where(row)}: the key {key!r} is that of row {first + 1} too")
+
+    def values(self, key: str) -> tuple[list[str], str]:
+        """The fields after the key, and where they are."""
+        if (row := self.rows.get(key)) is None:
+            raise ValueError(f"{self.path} has no row for {key!r}")
+        found, *values = self.file[row]
+        if found != key:
+            raise ValueError(f"{self.file.where(row)}: the key is {found!r}, but {self._map} says {key!r}")
+        return values, self.file.where(row)
+
+
+class FeatureTsv(KeyedTsv):
+    """Either layout: key and JSON, or key, count and base64."""
+
+    def read(self, key: str) -> tuple[Tensor, str]:
+        values, where = self.values(key)
+        with reading(
+            where, "a whole row of features: a count and base64, or JSON with num_boxes and features"
+        ):
+            record = (
+                json.loads(values[0]) if len(values) == 1 else {"num_boxes": values[0], "features": values[1]}
+            )
+            if isinstance(record, list) or "objects" in record:
+                raise ValueError("these are a detector's objects, which lack the six position values")
+            count = int(record["num_boxes"])
+            numbers = np.frombuffer(base64.b64decode(record["features"], validate=True), "<f4")
+            if count < 0 or (len(numbers) % count if count else len(numbers)):
+                raise ValueError(f"{len(numbers)} numbers do not make {count} regions")
+        return torch.tensor(numbers).view(count, len(numbers) // max(count, 1)), where
+
+
+class FeatureDict:
+    """`torch.save` of a dict from image id to tensor."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, stored = path, load_pickle(path)
+        if not isinstance(stored, dict) or not all(isinstance(x, StoredTensor) for x in stored.values()):
+            raise ValueError(f"{path}: expected a dict from image id to a tensor of region features")
+        self.rows = {str(key): tensor for key, tensor in stored.items()}
+
+    def read(self, key: str) -> tuple[Tensor, str]:
+        with reading(where := f"{self.path}, image {key}", "a (regions, width) tensor"):
+            if len(shape := self.rows[key].shape) != 2:
+                raise ValueError(f"its shape is {shape}")
+            return self.rows[key].read(self.path).float(), where
+
+
+class Labels(KeyedTsv):
+    """Key and JSON: a list of detections, or an object that holds one."""
+
+    def read(self, key: str, prefer: str = "objects") -> tuple[list[str], list[float]]:
+        values, where = self.values(key)
+        with reading(where, "a whole row of JSON, with a class for each detected object"):
+            record = json.loads(values[0])
+            objects = (
+                record if isinstance(record, list) else record[prefer if prefer in record else "objects"]
+            )
+            return [str(x["class"]) for x in objects], [float(x.get("conf", 1)) for x in objects]
+
+
+class Images:
+    """Feature files and label files. Of each kind, the first that has a key serves it."""
+
+    def __init__(self, features: Sequence[Path], labels: Sequence[Path] = ()) -> None:
+        self.features = [(FeatureTsv if p.suffix.lower() == ".tsv" else FeatureDict)(p) for p in features]
+        self.labels = [Labels(path) for path in labels]
+        self.width: int | None = None  # the model's, once it is known
+
+    def require(self, key: str, where: str, tags: bool) -> None:
+        """Fail now, and not when an epoch gets to `key`."""
+        kinds: list[Sequence[Any]] = [self.features, self.labels] if tags else [self.features]
+        for files in kinds:
+            if not files:
+                raise ValueError(f"{where}: found no tags for image {key!r}. Give --labels, or --no-tags")
+            if not any(key in file.rows for file in files):
+                raise ValueError(f"{where}: image {key!r} is not in {', '.join(str(f.path) for f in files)}")
+
+    def first_width(self) -> tuple[int, str]:
+        """The width of the first image that has a region, and where that is."""
+        for file in self.features:
+            for features, where in map(file.read, file.rows):
+                if len(features):
+                    return features.shape[1], where
+        raise ValueError(f"{self.features[0].path} holds no regions")
+
+    def read(self, key: str, names: Sequence[str] | None = None) -> Image:
+        """`names` stand in for the label files' tags."""
+        file = next((file for file in self.features if key in file.rows), self.features[0])
+        features, where = file.read(key)
+        if self.width is not None:
+            features = features if len(features) else torch.empty(0, self.width)
+            check_width(features.shape[1], self.width, where)
+        if not features.isfinite().all():
+            raise ValueError(f"{where}: a feature is NaN or infinite")
+        labels = next((file for file in self.labels if key in file.rows), None)
+        return (
+            Image(features, names or ())
+            if names is not None or not labels
+            else Image(features, *labels.read(key))
+        )
+
+
+def feature_files(given: Sequence[Path], beside: Path, names: Sequence[str] = ()) -> list[Path]:
+    """Files as given; in a folder, or beside the data if none is given, the first that has a usual name."""
+    found = []
+    for place in given or [beside.parent]:
+        usual = [place / name for name in (*names, "features.tsv")]
+        if not place.is_dir():
+            found.append(place)
+        elif file := next((path for path in usual if path.exists()), None):
+            found.append(file)
+        elif len(others := list(place.glob("*feature.tsv"))) == 1:
+            found += others
+        else:
+            raise FileNotFoundError(f"{place} holds no {' or '.join(p.name for p in usual)}: give --features")
+    return found
+
+
+def label_files(given: Sequence[Path], features: Sequence[Path]) -> list[Path]:
+    """Files as given, or those that lie beside the features under their usual names."""
+    usual = (
+        path.with_name(path.name.replace("feature.tsv", "label.tsv"))
+        if path.name.endswith("feature.tsv")
+        else path.with_name("predictions.tsv")
+        for path in features
+    )
+    return list(given) or [path for path in dict.fromkeys(usual) if path.exists()]

@@ -1,0 +1,88 @@
+"""What inference needs besides the weights: the task, its layout and its answers."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from vitfast.oscar._data.pickles import load_pickle
+from vitfast.oscar._files import PathLike, find_file, read_json, write_json
+from vitfast.oscar._inputs import Layout
+from vitfast.oscar._recipes import RECIPES
+
+SETUP_NAME, FORMAT, VERSION = "vitfast_task.json", "vitfast-oscar-task", 1
+ANSWER_FILES = {"vqa": "trainval_ans2label.pkl", "gqa": "trainval_testdev_all_ans2label.pkl"}
+
+_SAME_MODEL = {"nocaps": "caption", "gqa": "vqa"}
+_ORIGINAL_FLAGS = {"add_od_labels": "use_tags", "use_label_seq": "use_tags"}
+
+
+@dataclass(frozen=True)
+class Setup:
+    task: str
+    layout: Layout
+    answers: Mapping[str, int] | None = None  # text to the id that question files use, in the logits' order
+    do_lower_case: bool | None = None  # None leaves it to the tokenizer's files
+
+    @classmethod
+    def stored(cls, checkpoint: PathLike) -> Self | None:
+        """None for a checkpoint that vitfast's commands did not write, such as the original's."""
+        if (path := find_file(checkpoint, SETUP_NAME)) is None:
+            return None
+        fields = read_json(path)
+        if (fields.get("format"), fields.get("version")) != (FORMAT, VERSION):
+            raise ValueError(
+                f"{path} is not version {VERSION} of the {FORMAT} format, which this vitfast reads"
+            )
+        try:
+            return cls(fields["task"], Layout(**fields["layout"]), fields["answers"])
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"{path} is damaged ({error})") from error
+
+    @classmethod
+    def for_inference(cls, checkpoint: PathLike, task: str) -> Self:
+        """The checkpoint's own, or for one of the original's, its training_args.bin over the recipe."""
+        if (stored := cls.stored(checkpoint)) is not None:
+            if not stored.serves(task):
+                raise ValueError(f"{checkpoint} was trained for {stored.task}, not for {task}")
+            return stored
+        path = find_file(checkpoint, "training_args.bin")
+        flags = {} if path is None else getattr(load_pickle(path), "__dict__", {})
+        return cls(task, _original_layout(task, flags), do_lower_case=flags.get("do_lower_case"))
+
+    def serves(self, task: str) -> bool:
+        return _SAME_MODEL.get(self.task, self.task) == _SAME_MODEL.get(task, task)
+
+    def with_layout(self, **changes: Any) -> Self:
+        given = {name: value for name, value in changes.items() if value is not None}
+        return dataclasses.replace(self, layout=dataclasses.replace(self.layout, **given))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"task": self.task, "layout": dataclasses.asdict(self.layout), "answers": self.answers}
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / SETUP_NAME, {"format": FORMAT, "version": VERSION, **self.to_dict()})
+
+
+def read_answers(path: PathLike) -> dict[str, int]:
+    """A pickled or JSON dict from answer to id, or a JSON list of answers."""
+    answers = read_json(path, (dict, list)) if Path(path).suffix.lower() == ".json" else load_pickle(path)
+    if isinstance(answers, list) and all(isinstance(text, str) for text in answers):
+        answers = {text: index for index, text in enumerate(answers)}
+    ids = list(answers.values()) if isinstance(answers, dict) else []
+    if not ids or not all(isinstance(label, int) for label in ids) or len(set(ids)) < len(ids):
+        raise ValueError(f"{path}: expected each answer's text with an id of its own, as in ans2label.pkl")
+    return {str(text): label for text, label in answers.items()}
+
+
+def _original_layout(task: str, flags: dict[str, Any]) -> Layout:
+    layout = RECIPES[task].layout
+    names = ["max_seq_length", "max_img_seq_length", "att_mask_type", "use_pair", "add_od_labels"]
+    names += ["max_seq_a_length"] if layout.max_seq_a_length else ["use_label_seq"] if task == "nlvr2" else []
+    found = {_ORIGINAL_FLAGS.get(name, name): flags[name] for name in names if flags.get(name) is not None}
+    if flags.get("scst") and {"max_seq_length", "max_seq_a_length", "max_gen_length"} <= flags.keys():
+        found["max_seq_length"] += (
+            flags["max_seq_a_length"] - flags["max_gen_length"]
+        )  # it ran as decoding does
+    return dataclasses.replace(layout, **found)

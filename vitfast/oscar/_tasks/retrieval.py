@@ -1,0 +1,130 @@
+"""Retrieval: a match classifier trained on random negatives, then every image against every caption."""
+
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from vitfast.oscar._data.captions import by_image, read_candidates, read_captions, read_keys
+from vitfast.oscar._data.images import Images, feature_files, label_files
+from vitfast.oscar._inputs import Example, Image
+from vitfast.oscar._pipeline import Matcher, Pipeline
+from vitfast.oscar._tasks.split import Split, write_predictions
+from vitfast.training import Run
+
+RECALL_AT = (1, 5, 10)
+
+
+class Pairs(Split):
+    """A prediction is an image's log-odds for each of its candidates, which are all captions by default."""
+
+    def read(self) -> None:
+        options, training = self.options, self.purpose == "train"
+        self._all = captions = by_image(read_captions(self.path))
+        self.keys = (
+            list(captions) if training or options.image_keys is None else read_keys(options.image_keys)
+        )
+        if absent := [key for key in self.keys if key not in captions]:
+            raise ValueError(f"{options.image_keys}: image {absent[0]!r} has no captions in {self.path}")
+        if len(self.keys) < 1 + training:
+            raise ValueError(f"{self.path}: too few images, {len(self.keys)}")
+        # (image key, index among its captions)
+        counts = {key: min(len(captions[key]), options.captions_per_image) for key in self.keys}
+        self.captions = [(key, index) for key in self.keys for index in range(counts[key])]
+        self._candidates = (
+            None if training or options.candidates is None else self._listed(options.candidates)
+        )
+
+        features, tags = feature_files(options.features, self.path), self.setup.layout.use_tags
+        self.images = Images(features, label_files(options.labels, features) if tags else ())
+        for key in self.keys:
+            self.images.require(key, str(self.path), tags)
+
+    def __len__(self) -> int:
+        return len(self.captions if self.purpose == "train" else self.keys)
+
+    def __getitem__(self, index: int) -> Any:
+        if self.purpose != "train":
+            return self.keys[index], *self.images.read(self.keys[index])
+        key, _ = caption = self.captions[index]
+        while (other := random.choice(self.captions))[0] == key:
+            pass
+        image = self.images.read(key)
+        wrong = (other, image) if random.random() < 0.5 else (caption, self.images.read(other[0]))
+        pairs = enumerate([wrong, (caption, image)])
+        return [
+            {**self.inputs.match(self._text(c), x), "labels": torch.tensor(label)} for label, (c, x) in pairs
+        ]
+
+    @staticmethod
+    def collate(examples: list[Any]) -> Example:
+        return default_collate([example for pair in examples for example in pair])
+
+    def predict(self, pipeline: Pipeline, run: Run, batch_size: int) -> list[Any]:
+        def matcher(captions: list[tuple[str, int]]) -> Matcher:
+            return Matcher(pipeline, [self._text(caption) for caption in captions], batch_size)
+
+        shared = matcher(self.captions) if self._candidates is None else None
+
+        def score(batch: list[Any]) -> list[np.ndarray]:
+            return [(shared or matcher(self._ranked_by(key)))(Image(*image)).numpy() for key, *image in batch]
+
+        return run.map(score, self, list, batch_size=1)
+
+    def score(self, predictions: list[Any]) -> dict[str, float]:
+        owners = np.array([key for key, _ in self.captions])
+        ranks: dict[str, list[int]] = {"image_to_text": []}
+        for key, odds in zip(self.keys, predictions, strict=True):
+            listed = owners if self._candidates is None else np.array([k for k, _ in self._ranked_by(key)])
+            ranks["image_to_text"].append(_rank(odds, listed == key))
+        if self._candidates is None:
+            keys, columns = np.array(self.keys), np.stack(predictions, axis=1)
+            ranks["text_to_image"] = [
+                _rank(odds, keys == key) for key, odds in zip(owners, columns, strict=True)
+            ]
+        return {f"{way}_R@{k}": float(np.mean(np.array(ranks[way]) < k)) for way in ranks for k in RECALL_AT}
+
+    def write(self, predictions: list[Any], path: Path) -> None:
+        texts = [self._named(caption) for caption in self.captions]
+        results: dict[str, Any] = {"format": "vitfast-retrieval", "version": 1, "image_to_text": []}
+        for key, odds in zip(self.keys, predictions, strict=True):
+            listed = texts if self._candidates is None else [self._named(c) for c in self._ranked_by(key)]
+            results["image_to_text"].append({"image_id": key, "best": _best(odds, listed)})
+        if self._candidates is None:
+            images, columns = [{"image_id": key} for key in self.keys], np.stack(predictions, axis=1)
+            pairs = zip(texts, columns, strict=True)
+            results["text_to_image"] = [{**text, "best": _best(odds, images)} for text, odds in pairs]
+        write_predictions(path, results)
+
+    def _listed(self, path: Path) -> dict[str, list[tuple[str, int]]]:
+        candidates = read_candidates(path)
+        for key in self.keys:
+            if not candidates.get(key):
+                raise ValueError(f"{path} has no candidates for image {key!r}")
+            for other, index in candidates[key]:
+                if not 0 <= index < len(self._all.get(other, ())):
+                    raise ValueError(f"{path}, image {key}: {self.path} has no caption {index} of {other!r}")
+        return candidates
+
+    def _ranked_by(self, key: str) -> list[tuple[str, int]]:
+        return self.captions if self._candidates is None else self._candidates[key]
+
+    def _text(self, caption: tuple[str, int]) -> str:
+        return self._all[caption[0]][caption[1]]
+
+    def _named(self, caption: tuple[str, int]) -> dict[str, Any]:
+        return {"image_id": caption[0], "caption_index": caption[1], "caption": self._text(caption)}
+
+
+def _rank(odds: np.ndarray, right: np.ndarray) -> int:
+    """How many wrong ones are not below the best right one. So a tie, or a NaN, counts against the model."""
+    return int((~(odds[~right] < odds[right].max())).sum()) if right.any() else max(RECALL_AT)
+
+
+def _best(odds: np.ndarray, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    values, indices = torch.from_numpy(odds).topk(min(len(odds), max(RECALL_AT)))
+    pairs = zip(indices.tolist(), values.sigmoid().tolist(), strict=True)
+    return [{**entries[index], "score": score} for index, score in pairs]
