@@ -20,6 +20,7 @@ import torch
 from benchmarks import machine
 from benchmarks.gpu_check import write_json
 from benchmarks.gpu_check.stages import ROOT, Stage, all_stages, search_path, select
+from vitfast.ops._backends import extension
 
 SECONDS_BETWEEN_SAVES = 2
 OUTPUT_KEPT = 20_000  # characters, from the end
@@ -50,6 +51,8 @@ def open_results(path: Path, rehearsal: bool) -> Record:
     """The file adds up the stages that ran on one machine. It is also a file for benchmarks/results."""
     if not (rehearsal or torch.cuda.is_available()):
         raise ValueError(f"torch {torch.__version__} sees no GPU; --rehearse tries the script without one")
+    if rehearsal and extension() is None:
+        raise ValueError("a rehearsal builds nothing: run `python setup.py build_ext --inplace` first")
     setting = machine.describe("cpu" if rehearsal else "cuda") | {"rehearsal": rehearsal}
     setting["software"] += "".join(
         f", triton {found.version}" for found in metadata.distributions(name="triton")

@@ -17,11 +17,10 @@ import torch
 import triton
 
 import vitfast
-from benchmarks import machine
 from benchmarks.gpu_check import write_json
-from benchmarks.peers import with_gradients
-from benchmarks.race import assert_agree
 from vitfast import ops
+from vitfast._bench.measure import assert_agree, seconds
+from vitfast._bench.work import with_gradients
 from vitfast.ops._triton import table
 from vitfast.ops._triton.device import Gpu, gpu_of
 
@@ -160,7 +159,7 @@ def compile_candidate(op: str, device: str, tiny: bool, tiles: Any) -> None:
 
 def microseconds(launch: Step, device: str) -> float:
     if device == "cpu":
-        return 1e6 * machine.seconds(launch, device)
+        return 1e6 * seconds(launch, device)
     return 1e3 * triton.testing.do_bench(launch, warmup=3, rep=15, return_mode="median")
 
 

@@ -27,6 +27,7 @@ def test_rehearsal(tmp_path):
     path = tmp_path / "results.json"
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"RESULTS={path}", "STAGES=--rehearse"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each stage would compile torch's sources again
     made = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     results = json.loads(path.read_text())
     stages = results["stages"]
