@@ -18,12 +18,21 @@ LABELS = torch.where(MASK.bool() & (torch.arange(7) % 2 == 1), 7, -100)
 def test_post_norm_text_path_is_bert():
     source, batch = bert(), text_batch()
     model = student(source, norm="post")
+    batch["input_ids"][1, :3] = torch.tensor([0, 5, 5])  # the padding token, whose lookup has no gradient
     assert_close(model(**batch).last_hidden_state, source.bert(**batch).last_hidden_state)
     assert_close(model(**batch, head="masked_tokens").logits, source(**batch).logits)
     output, expected = model(**batch, labels=LABELS, head="masked_tokens"), source(**batch, labels=LABELS)
     assert_close(output.logits, expected.logits[LABELS != -100])
     (output.loss + expected.loss).backward()
     assert_close(model.get_input_embeddings().weight.grad, source.get_input_embeddings().weight.grad)
+
+
+@pytest.mark.parametrize("name", ["text_embeddings.word_embeddings", "vocabulary_head.decoder", "encoder"])
+def test_hooked_modules_are_called(name):
+    model, seen = student(), []
+    model.get_submodule(name).register_forward_hook(lambda *_: seen.append(name))
+    model(**text_batch(), labels=LABELS, head="masked_tokens", head_only=True)
+    assert seen == [name]
 
 
 @pytest.mark.hub

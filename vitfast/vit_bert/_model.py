@@ -1,7 +1,7 @@
 """ViT-BERT: image tokens or text tokens, one encoder, and a head for each task."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -19,6 +19,7 @@ from vitfast.vit_bert._config import ViTBertConfig, check_config, check_multiple
 from vitfast.vit_bert._distillation import UNLABELLED, cross_entropy
 from vitfast.vit_bert._from_bert import copy_bert, load_bert
 from vitfast.vit_bert._modules import ImageEmbeddings, SharedEncoder
+from vitfast.vit_bert._vocabulary import embed_for_prediction
 
 MASKED_TOKENS = "masked_tokens"
 
@@ -127,7 +128,16 @@ class ViTBert(DropIn, BertPreTrainedModel):
         """
         if head not in (*self.heads, MASKED_TOKENS) and (head is not None or labels is not None or head_only):
             raise ValueError(f"head must be one of {[*self.heads, MASKED_TOKENS]}, not {head!r}")
-        hidden = self._embed(input_ids, token_type_ids, pixel_values, interpolate_pos_encoding)
+        self._check_inputs(input_ids, pixel_values)
+        predict: Callable[[Tensor], Tensor] = self.vocabulary_head
+        if input_ids is None:
+            hidden = self.image_embeddings(pixel_values, interpolate_pos_encoding)
+        elif head == MASKED_TOKENS:
+            hidden, predict = embed_for_prediction(
+                self.text_embeddings, self.vocabulary_head, input_ids, token_type_ids
+            )
+        else:
+            hidden = self.text_embeddings(input_ids=input_ids, token_type_ids=token_type_ids)
 
         read: Rows = "visible" if skip_padding else "all"
         labelled = None
@@ -142,14 +152,12 @@ class ViTBert(DropIn, BertPreTrainedModel):
 
         logits = None
         if labelled is not None and labels is not None:
-            logits = self.vocabulary_head(encoded.hidden if head_only else encoded.hidden[labelled])
+            logits = predict(encoded.hidden if head_only else encoded.hidden[labelled])
             labels = labels.flatten()[encoded.positions] if head_only else labels[labelled]
+        elif head == MASKED_TOKENS:
+            logits = predict(encoded.hidden)
         elif head is not None:
-            logits = (
-                self.heads[head](encoded.first)
-                if head in self.heads
-                else self.vocabulary_head(encoded.hidden)
-            )
+            logits = self.heads[head](encoded.first)
         return ViTBertOutput(
             loss=None if logits is None or labels is None else _loss(logits, labels),
             logits=logits,
@@ -171,17 +179,14 @@ class ViTBert(DropIn, BertPreTrainedModel):
     def set_output_embeddings(self, decoder: nn.Linear) -> None:
         self.vocabulary_head.decoder, self.vocabulary_head.bias = decoder, decoder.bias
 
-    def _embed(
-        self, ids: Tensor | None, types: Tensor | None, images: Tensor | None, interpolate: bool
-    ) -> Tensor:
+    def _check_inputs(self, ids: Tensor | None, images: Tensor | None) -> None:
         if (ids is None) == (images is None):
             raise ValueError("give exactly one of input_ids and pixel_values")
         if ids is None:
-            return self.image_embeddings(images, interpolate)
+            return
         check_tensor("input_ids", ids, ("batch", "tokens"), (torch.int64, torch.int32))
         if ids.shape[1] > (limit := self.config.max_position_embeddings):
             raise ValueError(f"input_ids has {ids.shape[1]} tokens, but the model has only {limit} positions")
-        return self.text_embeddings(input_ids=ids, token_type_ids=types)
 
     def _new_head(self, labels: Sequence[str]) -> nn.Module:
         width = self.config.hidden_size
