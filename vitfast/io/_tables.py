@@ -85,7 +85,10 @@ def _rows(path: Path, records: Iterator[tuple[int, list[str]]], layout: Sequence
         if not any(field.strip() for field in fields):
             continue
         if len(fields) <= max(columns.values()) or any(field.strip() for field in fields[len(header) :]):
-            raise ValueError(f"{path}, line {line}: {len(fields)} fields, but the header has {len(header)}")
+            raise ValueError(
+                f"{path}, line {line}: {len(fields)} fields, but the header has {len(header)}. "
+                "A text that holds a separator or a line break needs a quoted CSV, or JSON Lines"
+            )
         yield Row(line, {name: fields[column].strip() for name, column in columns.items()})
 
 

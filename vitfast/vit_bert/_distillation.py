@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -190,4 +191,5 @@ def _match_classes(classes: Sequence[str], labels: Sequence[str]) -> list[int]:
 
 def plain_name(name: str) -> str:
     """A class's name, without the differences that its spelling as a folder or in a table brings."""
-    return " ".join(re.sub(r"(?<=\w)[-_/](?=\w)", " ", name).casefold().split())
+    name = unicodedata.normalize("NFKC", name).casefold()
+    return " ".join(re.sub(r"(?<=\w)([-_/](?=\w)|\.$)", " ", name).split())

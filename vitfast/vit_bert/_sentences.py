@@ -113,7 +113,7 @@ def _label(text: str, place: str) -> float | str:
     number = text.replace(",", ".")
     if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", number) and math.isfinite(float(number)):
         return float(number)
-    if plain_name(text) in ("", "nan"):
+    if plain_name(text) in ("", "nan", "n a", "#n a", "null"):
         raise ValueError(f"{place}: the label is missing")
     return plain_name(text)
 
