@@ -1,5 +1,6 @@
 import copy
 import json
+import pickle
 
 import pytest
 import torch
@@ -102,6 +103,14 @@ def test_both_kinds_of_input_on_each_back_end(main_target):
     with vitfast.backend("reference"):
         assert_close(found, losses(plain))
     assert_same_gradients(model, plain)
+
+
+def test_compiled_frozen_and_pickled_models_agree():
+    model, text = roughened(student()), text_batch()
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    for other in (compiled, vitfast.freeze(pickle.loads(pickle.dumps(model)))):
+        for inputs in ({"pixel_values": IMAGES, "head": "image"}, {**text, "head": "masked_tokens"}):
+            assert_close(other(**inputs, head_only=True).logits, model(**inputs).logits)
 
 
 def test_saved_model_keeps_heads_size_and_tied_weights(tmp_path):
