@@ -11,7 +11,7 @@ PYTEST := pytest --numprocesses 2 --dist worksteal
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-wheel lint bench gpu-check
+.PHONY: demo test test-wheel lint bench gpu-check vit-bert-experiment
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/demo.py
@@ -42,6 +42,9 @@ test-wheel: $(VENV)/dev.stamp
 		venv/bin/pip install --quiet --no-compile "$$(ls *.whl)[dev]" $$pins && \
 		$(THREADS) venv/bin/$(PYTEST) -m "not toolchain" tests/ops || exit 1; \
 	done
+
+vit-bert-experiment: $(VENV)/experiment.stamp
+	$(BIN)/python examples/vit_bert_experiment.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
