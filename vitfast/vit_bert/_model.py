@@ -126,7 +126,8 @@ class ViTBert(DropIn, BertPreTrainedModel):
             head_only: compute only what the head reads, which is faster. `last_hidden_state` is then None.
             skip_padding: do no work on padded positions, and give zeros there.
         """
-        if head not in (*self.heads, MASKED_TOKENS) and (head is not None or labels is not None or head_only):
+        needs_head = head is not None or labels is not None or head_only
+        if needs_head and head != MASKED_TOKENS and head not in self.config.heads:
             raise ValueError(f"head must be one of {[*self.heads, MASKED_TOKENS]}, not {head!r}")
         self._check_inputs(input_ids, pixel_values)
         predict: Callable[[Tensor], Tensor] = self.vocabulary_head
