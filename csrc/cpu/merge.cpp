@@ -37,7 +37,8 @@ void merge_chunk(const Chunk<MergeTensor>& chunk, MaskFormat format) {
     for (int lane = 0; lane < kWordBits; lane += kLanes) {
       const Vector if_set = text ? load<Vector>(text + i + lane) : Vector{},
                    if_clear = image ? load<Vector>(image + i + lane) : Vector{};
-      store(out + i + lane, (lane_bit & static_cast<Item>(word >> lane)) == 0 ? if_clear : if_set);
+      const Item bits = word >> lane;
+      store(out + i + lane, (lane_bit & bits) == 0 ? if_clear : if_set);
     }
   }
   for (; i < chunk.end; ++i) {
