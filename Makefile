@@ -10,6 +10,8 @@ THREADS := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE
 PYTEST := pytest --numprocesses 2 --dist worksteal
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Packages are installed uncompiled, so without bytecode every test process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-wheel lint bench gpu-check vit-bert-experiment
 

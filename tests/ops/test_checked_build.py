@@ -42,7 +42,9 @@ def test_native_kernels_under_sanitizers(tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",
         "PYTHONPATH": str(tmp_path),
     }
-    selection = ["-k", "native- and not compiled and not 32_bits", "-m", "not toolchain and not gpu"]
+    # avx512_bf16 runs avx512's own code, for float32 and float16.
+    names = "native- and not compiled and not 32_bits and (avx512_bf16 or not avx512)"
+    selection = ["-k", names, "-m", "not toolchain and not gpu"]
     tests = [sys.executable, "-m", "pytest", "tests/ops", "-x", "-v", "--capture=sys", *selection]
     run = subprocess.run(tests, cwd=tmp_path, env=os.environ | sanitized, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-4000:] + run.stderr[-8000:]
