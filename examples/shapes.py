@@ -3,7 +3,7 @@
     python examples/shapes.py [FOLDER]
 
 It draws scenes of coloured shapes, trains a tiny detector on them, extracts region features, trains a tiny
-OSCAR+ to caption and another to answer, and tries both on scenes that neither has seen. It needs the `train`
+OSCAR+ to caption and then to answer, and tries both on scenes that neither has seen. It needs the `train`
 extra and no download, and takes a few minutes on one core.
 """
 
@@ -160,23 +160,22 @@ def train_detector() -> None:
     common = "--data corpus --optimizer adamw --lr 2e-3 --warmup 30 --batch-size 8"
     run("vinvl merge --base train.json train 1 --out corpus")
     run(f"vinvl train {common} --backbone none --settings tiny.json --steps 300 --out objects")
-    run(f"vinvl train {common} --detector objects --attributes --steps 600 --out detector")
+    run(f"vinvl train {common} --detector objects --attributes --steps 400 --out detector")
     run("vinvl evaluate new.json new --detector detector")
 
 
 def train_oscar() -> None:
     run("extract train --detector detector --out features --name train --captions captions.json")
-    common = (
-        "--model untrained --from-scratch --max-img-seq-length 4 --batch-size 32 --lr 2e-3 --warmup 100 "
-        "--dropout 0 --set attention_probs_dropout_prob=0 initializer_range=0.1"
-    )
+    common = "--max-img-seq-length 4 --batch-size 32 --warmup 100 --dropout 0"
     run(
-        f"oscar finetune caption {common} freeze_embedding=false --train features/train.yaml "
-        "--max-seq-a-length 10 --max-seq-length 15 --max-gen-length 10 --steps 2000 --out captioner"
+        f"oscar finetune caption --model untrained --from-scratch --train features/train.yaml {common} "
+        "--set attention_probs_dropout_prob=0 initializer_range=0.1 freeze_embedding=false "
+        "--max-seq-a-length 10 --max-seq-length 15 --max-gen-length 10 --lr 2e-3 --steps 1500 --out captioner"
     )
+    # The captioner has learnt left from right, which questions alone teach slowly.
     run(
-        f"oscar finetune gqa {common} --train questions.json --features features "
-        "--max-seq-length 14 --steps 1500 --out answerer"
+        f"oscar finetune gqa --model captioner --train questions.json --features features {common} "
+        "--max-seq-length 14 --lr 1e-3 --steps 1000 --out answerer"
     )
 
 

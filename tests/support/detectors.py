@@ -2,8 +2,7 @@
 
 import torch
 
-from vitfast.vinvl import AttrRCNN, load_config
-from vitfast.vinvl._checkpoints import LabelMap
+from vitfast.vinvl import AttrRCNN, LabelMap, load_config
 from vitfast.vinvl._layers import FrozenBatchNorm2d
 
 NARROW = {

@@ -6,6 +6,7 @@ import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
 
+import vitfast
 from benchmarks.plain_detector import PlainDetector
 from tests.support.detectors import random_detector
 from vitfast.vinvl import BoxList, _filters, _heads, load_config
@@ -62,7 +63,7 @@ def test_equals_the_network_run_layer_by_layer(overrides, image, monkeypatch):
     monkeypatch.setitem(_heads._CHUNK_VALUES, "cpu", 2**15)
     model = random_detector(overrides)
     expected = PlainDetector(model.cfg, model.state_dict())(image)
-    frozen = copy.deepcopy(model)._freeze()
+    frozen = vitfast.freeze(copy.deepcopy(model))
     reloaded = copy.deepcopy(frozen)
     reloaded.load_state_dict(model.state_dict())
     from_frozen = random_detector(overrides, seed=1)
@@ -170,6 +171,24 @@ def test_training_reaches_every_free_weight_and_takes_images_with_no_boxes(overr
     assert all(param.grad.abs().sum() > 0 for param in model.parameters() if param.requires_grad)
     losses = model(image, [target([])])
     assert [name for name, loss in losses.items() if loss != 0] == ["loss_classifier", "loss_objectness"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [0, 1, 2])
+def test_a_gpu_gives_the_cpus_answers(mode, image):
+    everything = {f"MODEL.{part}.BATCH_SIZE_PER_IMAGE": 10**5 for part in ("RPN", "ROI_HEADS")}
+    model = random_detector(
+        everything | {"MODEL.ROI_HEADS.NMS_FILTER": mode, "TEST.IGNORE_BOX_REGRESSION": False}
+    )
+    results = []
+    for twin in (model, copy.deepcopy(model).cuda()):
+        losses = twin.train()([image, image], [target(), target([])])
+        sum(losses.values()).backward()
+        found = vitfast.freeze(twin)(image)[0]
+        fields = [found.get_field(name).sum(0) for name in ("scores", "box_features", "attr_scores")]
+        results.append([*losses.values(), twin.rpn.head.conv.bias.grad, found.bbox.sum(0), *fields])
+    for expected, found in zip(*results, strict=True):
+        assert_close(found.cpu(), expected, 1e-3)
 
 
 def test_sampling_keeps_its_quotas():

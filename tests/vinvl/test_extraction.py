@@ -90,7 +90,7 @@ def test_names_must_fit():
 def test_both_layouts(detector, photos, tmp_path):
     expected = RegionExtractor(detector, nms_filter=1)(sorted(photos.iterdir()))
     (captions := tmp_path / "captions.json").write_text("[]")
-    out, options = tmp_path / "out", ("--nms-filter", 1, "--key", "number")
+    out, options = photos / "out", ("--nms-filter", 1, "--key", "number")
     assert extract(photos, detector, out, *options, "--name", "val", "--captions", captions, "--draw") == 0
     assert extract(photos, detector, out, *options, "--layout", "retrieval") == 0
     files = yaml.safe_load((out / "val.yaml").read_text())

@@ -16,8 +16,7 @@ from torchvision.models.resnet import Bottleneck, ResNet
 from examples.shapes import DETECTOR, draw_scenes
 from tests.support.detectors import random_detector
 from vitfast.cli import main
-from vitfast.vinvl import AttrRCNN, RegionExtractor, _start, load_config
-from vitfast.vinvl._checkpoints import LabelMap
+from vitfast.vinvl import AttrRCNN, LabelMap, RegionExtractor, _start, load_config
 from vitfast.vinvl._coco import Aliases, open_annotated, read_coco
 from vitfast.vinvl._corpus import Augmented, Corpus, class_aware_repeats
 from vitfast.vinvl._evaluation import Evaluation

@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
 
     options = extractor_options(args)
     extraction = Extraction(
-        keyed_images(args.images, args.key), args.out, args.layout, args.name, args.captions
+        keyed_images(args.images, args.key, args.out), args.out, args.layout, args.name, args.captions
     )
     rank, ranks = args.shard or (int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
     if args.device == torch.device("cuda"):

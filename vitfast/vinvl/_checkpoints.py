@@ -122,7 +122,7 @@ def load_weights(model: nn.Module, path: Path, optional: dict[str, Tensor]) -> N
         elif stored[name].shape != empty.shape:
             faults.append(f"{key} is {tuple(stored[name].shape)}, not {tuple(empty.shape)}")
         else:
-            state[key] = stored[name].to(empty.dtype)
+            state[key] = stored[name].to(empty.dtype, copy=name != key)  # one tensor may serve two keys
     if faults:
         listed = "; ".join(faults[:3]) + (f"; and {len(faults) - 3} more" if len(faults) > 3 else "")
         raise ValueError(f"{path} does not fit the detector's settings: {listed}")

@@ -27,14 +27,20 @@ from vitfast.vinvl._extractor import RegionExtractor, Regions
 from vitfast.vinvl._journal import Entry, Journal
 
 VERSION = 1
+_DRAWN = "drawn"
 
 
-def keyed_images(sources: Sequence[str | os.PathLike[str]], style: str) -> dict[str, Path]:
+def keyed_images(sources: Sequence[str | os.PathLike[str]], style: str, out: Path) -> dict[str, Path]:
     """By `style`: the path below the given folder without its suffix, that with it, or its last number."""
     pictures: dict[str, Path] = {}
     for source in map(Path, sources):
+        drawn = os.path.relpath(
+            (out / _DRAWN).resolve(), source.resolve()
+        )  # `out` may lie among the pictures
         for path in find_images([source]):
-            name = path.relative_to(source) if source.is_dir() else Path(path.name)
+            name = Path(path.name) if path == source else path.relative_to(source)
+            if name.is_relative_to(drawn):
+                continue
             key = (name if style == "name" else name.with_suffix("")).as_posix()
             if style == "number":
                 if not (numbers := re.findall(r"[0-9]+", name.stem)):
@@ -97,7 +103,7 @@ class Extraction:
                 self._journal.append(number, json.dumps(str(result)))
                 continue
             if draw:
-                drawn = self.out / "drawn" / f"{key}.jpg"
+                drawn = self.out / _DRAWN / f"{key}.jpg"
                 drawn.parent.mkdir(parents=True, exist_ok=True)
                 result.draw(path).save(drawn, quality=90)
             self._journal.append(number, *_fields(result))
@@ -120,7 +126,7 @@ class Extraction:
             "captions": self.captions and self.captions.name,
             "pictures": hashlib.sha256(json.dumps(listing).encode()).hexdigest(),
             "weights": hashlib.sha256(classifier + json.dumps(extractor.label_map).encode()).hexdigest(),
-            "dtype": str(next(model.backbone.parameters()).dtype).removeprefix("torch."),
+            "dtype": str(extractor.dtype).removeprefix("torch."),
             "settings": {section: model.cfg[section] for section in ("MODEL", "INPUT", "TEST")},
         }
         return json.loads(json.dumps(plan, default=str))

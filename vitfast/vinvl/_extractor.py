@@ -25,6 +25,7 @@ from vitfast.vinvl._model import AttrRCNN
 Picture = str | os.PathLike[str] | Image.Image
 _Loaded = tuple[Tensor, tuple[int, int]]  # the detector's input, and the picture's own size
 
+_POSITION_VALUES = 6
 _WINDOW = 4  # batches that are read ahead, and searched for pictures of one size
 
 
@@ -116,6 +117,7 @@ class RegionExtractor:
             )
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self.model, self.label_map = model.to(device)._freeze(dtype), names
+        self.dtype, self.width = dtype, model.roi_heads.box.feature_extractor.width + _POSITION_VALUES
         self.batch_size = batch_size or (1 if device.type == "cpu" else 8)
 
     @overload

@@ -1,0 +1,134 @@
+"""`caption`, `ask` and `match` give what `extract` followed by `vitfast oscar predict` gives."""
+
+import itertools
+import json
+import pickle
+import shutil
+
+import pytest
+import torch
+
+from tests.support.detectors import random_detector
+from vitfast.cli import main
+from vitfast.oscar import BertConfig, BertTokenizer
+from vitfast.oscar._inputs import Image, Layout
+from vitfast.oscar._pipeline import Pipeline, model_class
+from vitfast.oscar._setup import SETUP_NAME, Setup
+from vitfast.vinvl import Answerer, Captioner, Matcher, RegionExtractor
+
+TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "thing", *"abcdefgh123456"]
+ANSWERS = {"yes": 0, "no": 1, "two": 2}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """A random OSCAR+ for each task, with weights large enough for the regions to matter."""
+    folder = tmp_path_factory.mktemp("oscar")
+    (folder / "vocab.txt").write_text("\n".join(TOKENS))
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    regions = {
+        "img_feature_dim": 38,
+        "img_feature_type": "frcnn",
+        "initializer_range": 0.2,
+        "loss_type": "xe",
+    }
+    for setup, labels in [
+        (Setup("caption", Layout(24, 10, max_seq_a_length=8, max_gen_length=8)), 2),
+        (Setup("vqa", Layout(24, 10), ANSWERS), 3),
+        (Setup("retrieval", Layout(24, 10)), 2),
+    ]:
+        torch.manual_seed(0)
+        model = model_class(setup)(BertConfig(len(TOKENS), num_labels=labels, **sizes, **regions))
+        Pipeline(model, BertTokenizer(folder / "vocab.txt"), setup).save(folder / setup.task)
+    return folder
+
+
+@pytest.fixture
+def vitfast(capsys):
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        assert main(list(map(str, arguments))) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def test_caption(vitfast, models, detector, photos, tmp_path):
+    model = ("--model", models / "caption")
+    vitfast("extract", photos, "--detector", detector, "--out", tmp_path)
+    vitfast(
+        "oscar", "predict", "caption", *model, "--data", tmp_path / "test.yaml", "--out", tmp_path / "out.tsv"
+    )
+    expected = [
+        json.loads(line.split("\t")[1])[0] for line in (tmp_path / "out.tsv").read_text().splitlines()
+    ]
+    (photos / "zz.png").write_text("no picture")
+    *found, broken = json.loads(
+        vitfast("caption", photos, *model, "--detector", detector, "--json", status=1).out
+    )
+    assert "not a readable picture" in broken["error"]
+    assert [row["caption"] for row in found] == [row["caption"] for row in expected]
+    assert [row["score"] for row in found] == pytest.approx([row["conf"] for row in expected], abs=1e-4)
+    assert len({row["score"] for row in found}) == 7
+    path = photos / "photo_002.png"
+    assert vitfast("caption", path, *model, "--detector", detector).out == f"{path}\t{found[2]['caption']}\n"
+    assert Captioner(models / "caption", detector)(path) == (found[2]["caption"], found[2]["score"])
+
+
+def test_ask(vitfast, models, detector, photos):
+    path, questions = photos / "photo_001.png", ["a b", "c d e"]
+    options = ("--model", models / "vqa", "--detector", detector)
+    regions = RegionExtractor(detector)(path)
+    expected = Pipeline.load(models / "vqa", "vqa").answer(
+        questions, [Image(regions.features, regions.names)] * 2, 3
+    )
+    rows = json.loads(vitfast("ask", path, *questions, *options, "--top", 9, "--json").out)
+    for row, question, answers in zip(rows, questions, expected, strict=True):
+        assert row["question"] == question
+        assert {one["answer"]: one["score"] for one in row["answers"]} == pytest.approx(
+            dict(answers), abs=1e-4
+        )
+    assert vitfast("ask", path, "a b", *options).out.split()[-1] == expected[0][0][0]
+    assert "not empty" in vitfast("ask", path, " ", *options, status=1).err
+
+
+def test_match(vitfast, models, detector, photos):
+    path, texts = photos / "photo_001.png", ["a b", "c d e", "f"]
+    pipeline, extractor = Pipeline.load(models / "retrieval", "retrieval"), RegionExtractor(detector)
+    regions = extractor(path)
+    examples = [pipeline.inputs.match(text, Image(regions.features, regions.names)) for text in texts]
+    expected = pipeline.model(**torch.utils.data.default_collate(examples))[0].softmax(1)[:, 1].tolist()
+    assert min(abs(a - b) for a, b in itertools.combinations(expected, 2)) > 1e-3
+    found = Matcher(models / "retrieval", extractor)(path, texts)
+    assert dict(found) == pytest.approx(dict(zip(texts, expected, strict=True)), abs=1e-4)
+    lines = vitfast("match", path, *texts, "--model", models / "retrieval", "--detector", detector).out
+    ranked = [line.split("%")[1].strip() for line in lines.splitlines()]
+    assert ranked == sorted(texts, key=dict(found).get, reverse=True)
+
+
+def test_the_originals_checkpoints_get_filter_mode_1(models, detector, tmp_path):
+    def mode(model, **options):
+        return Answerer(model, detector, **options).extractor.model.cfg.MODEL.ROI_HEADS.NMS_FILTER
+
+    shutil.copytree(
+        models / "vqa", original := tmp_path / "original", ignore=shutil.ignore_patterns(SETUP_NAME)
+    )
+    (original / "trainval_ans2label.pkl").write_bytes(pickle.dumps(ANSWERS))
+    assert [mode(models / "vqa"), mode(original), mode(original, nms_filter=2)] == [2, 1, 2]
+
+
+def test_no_random_model_ever_answers(vitfast, models, detector, photos, tmp_path):
+    def refusal(*options):
+        output = vitfast("caption", photos, *options, status=1)
+        assert not output.out
+        return output.err.splitlines()[-1]
+
+    assert "vinvl-base-image-captioning" in refusal()
+    assert "vinvl_vg_x152c4.pth" in refusal("--model", models / "caption")
+    assert "trained for vqa" in refusal("--model", models / "vqa", "--detector", detector)
+    shutil.copytree(
+        models / "retrieval", headless := tmp_path / "headless", ignore=shutil.ignore_patterns(SETUP_NAME)
+    )
+    assert "random" in refusal("--model", headless, "--detector", detector)
+    random_detector({"MODEL.RESNETS.RES2_OUT_CHANNELS": 8}).save_pretrained(tmp_path / "wide")
+    assert "38 wide" in refusal("--model", models / "caption", "--detector", tmp_path / "wide")

@@ -1,0 +1,107 @@
+"""`vitfast caption`, `ask` and `match`: the detector and a fine-tuned OSCAR+, on the user's own pictures."""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+from vitfast.cli._detector_options import add_extractor_options, extractor_options
+from vitfast.cli._options import positive, printable
+from vitfast.io._images import find_images, open_image
+
+_WHERE_FROM = {
+    "caption": "michelecafagna26/vinvl-base-image-captioning is a community copy of the released one",
+    "vqa": "we know of no copy of the released one that still downloads",
+    "retrieval": "we know of no copy of the released one that still downloads",
+}
+
+
+def add_command(commands: Any) -> None:
+    caption = commands.add_parser("caption", help="caption pictures")
+    caption.add_argument("images", nargs="+", metavar="IMAGE", help="a picture, or a folder of them")
+    caption.add_argument("--num-beams", type=positive, default=5, metavar="N", help="(default: %(default)s)")
+    caption.add_argument("--constrained", action="store_true", help="name the surest detected objects")
+    caption.set_defaults(run=_caption, task="caption")
+
+    ask = commands.add_parser("ask", help="answer questions about a picture")
+    ask.add_argument("image", metavar="IMAGE")
+    ask.add_argument("questions", nargs="+", metavar="QUESTION", help="each in quotation marks")
+    ask.add_argument("--top", type=positive, default=1, help="answers to each (default: %(default)s)")
+    ask.add_argument("--answers", metavar="FILE", help="ans2label, for a checkpoint that holds none")
+    ask.set_defaults(run=_ask, task="vqa")
+
+    match = commands.add_parser("match", help="score how well texts describe a picture")
+    match.add_argument("image", metavar="IMAGE")
+    match.add_argument("texts", nargs="+", metavar="TEXT", help="each in quotation marks")
+    match.set_defaults(run=_match, task="retrieval")
+
+    for parser in (caption, ask, match):
+        parser.add_argument(
+            "--model", metavar="NAME", help="a fine-tuned OSCAR+: a folder or Hugging Face name"
+        )
+        parser.add_argument("--json", action="store_true", help="print one JSON list")
+        add_extractor_options(parser, "1 for such a checkpoint, else 2")
+
+
+def _options(args: argparse.Namespace) -> dict[str, Any]:
+    if args.model is None:
+        from vitfast.vinvl._checkpoints import WHAT_TO_GET
+
+        raise ValueError(
+            f"--model is missing. It is the folder or Hugging Face name of an OSCAR+ checkpoint, such as "
+            f"`vitfast oscar finetune {args.task}` writes; {_WHERE_FROM[args.task]}."
+            + ("" if args.detector else f" --detector is missing too. {WHAT_TO_GET}")
+        )
+    return {"model": args.model, **extractor_options(args)}
+
+
+def _caption(args: argparse.Namespace) -> int:
+    from vitfast.vinvl import Captioner
+
+    paths, results = find_images(args.images), list[dict[str, Any]]()
+    captioner = Captioner(**_options(args))
+    progress = tqdm(paths, unit="picture", disable=len(paths) == 1 or None, leave=False)
+    for path, regions in zip(progress, captioner.extractor.stream(paths), strict=True):
+        if isinstance(regions, ValueError):
+            results.append({"image": str(path), "error": str(regions)})
+            tqdm.write(f"vitfast: {printable(regions)}", file=sys.stderr)
+            continue
+        caption = captioner(regions, args.num_beams, args.constrained)
+        results.append({"image": str(path), "caption": caption.text, "score": caption.score})
+        if not args.json:
+            tqdm.write(f"{printable(path)}\t{printable(caption.text)}")
+    if args.json:
+        print(json.dumps(results, indent=2))
+    return int(any("error" in result for result in results))
+
+
+def _ask(args: argparse.Namespace) -> None:
+    from vitfast.vinvl import Answerer
+
+    picture = open_image(args.image)
+    answerer = Answerer(**_options(args), answers=args.answers)
+    regions, results = answerer.extractor(picture), []
+    for question in args.questions:
+        answers = answerer(regions, question, args.top)
+        results.append({"question": question, "answers": [{"answer": a, "score": p} for a, p in answers]})
+        if not args.json:
+            print(printable(question), *map(_line, answers), sep="\n")
+    if args.json:
+        print(json.dumps(results, indent=2))
+
+
+def _match(args: argparse.Namespace) -> None:
+    from vitfast.vinvl import Matcher
+
+    picture = open_image(args.image)
+    scored = Matcher(**_options(args))(picture, args.texts)
+    if args.json:
+        print(json.dumps([one._asdict() for one in scored], indent=2))
+    else:
+        print(*map(_line, sorted(scored, key=lambda one: -one.score)), sep="\n")
+
+
+def _line(scored: Any) -> str:
+    return f"  {scored.score:6.1%}  {printable(scored.text)}"

@@ -1,0 +1,109 @@
+"""From a picture to a caption, an answer or a match score: the detector, then a fine-tuned OSCAR+."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from vitfast.vinvl._extractor import Picture, RegionExtractor, Regions
+from vitfast.vinvl._model import AttrRCNN
+
+Name = str | os.PathLike[str]
+
+
+class Scored(NamedTuple):
+    text: str
+    score: float  # from 0 to 1
+
+
+class _Reader:
+    """Both models, checked against each other. A checkpoint that would leave a weight random is refused."""
+
+    _task: str
+
+    def __init__(
+        self, model: Name, detector: Name | AttrRCNN | RegionExtractor, answers: Name | None, **options: Any
+    ) -> None:
+        # Extraction alone should not pay for importing transformers.
+        from vitfast.nn._freeze import freeze
+        from vitfast.oscar._pipeline import Pipeline
+        from vitfast.oscar._setup import Setup
+
+        self._pipeline = Pipeline.load(model, self._task, answers)
+        if not isinstance(detector, RegionExtractor):
+            # The original's checkpoints were reportedly trained on the features of mode 1.
+            options.setdefault("nms_filter", 1 if Setup.stored(model) is None else 2)
+            detector = RegionExtractor(detector, **options)
+        elif options:
+            raise TypeError(f"{', '.join(options)} cannot change a RegionExtractor that is built already")
+        self.extractor = detector
+        if (needed := self._pipeline.model.config.img_feature_dim) != detector.width:
+            raise ValueError(
+                f"{model} reads features {needed} wide, but this detector's are {detector.width}"
+            )
+        freeze(self._pipeline.to(detector.model.device, detector.dtype).model)
+
+    def _look(self, picture: Picture | Regions) -> Any:
+        from vitfast.oscar._inputs import Image
+
+        regions = picture if isinstance(picture, Regions) else self.extractor(picture)
+        return Image(regions.features, regions.names, regions.scores.tolist())
+
+
+class Captioner(_Reader):
+    """
+    Args:
+        model: an OSCAR+ captioning checkpoint, as a folder or a Hugging Face name.
+        detector: a `RegionExtractor`, or what makes one with `options`.
+    """
+
+    _task = "caption"
+
+    def __init__(self, model: Name, detector: Name | AttrRCNN | RegionExtractor, **options: Any) -> None:
+        super().__init__(model, detector, None, **options)
+
+    def __call__(self, picture: Picture | Regions, num_beams: int = 5, constrained: bool = False) -> Scored:
+        """The caption and its confidence. `constrained` makes it name the surest objects."""
+        return Scored(*self._pipeline.caption([self._look(picture)], constrained, num_beams)[0])
+
+
+class Answerer(_Reader):
+    """As `Captioner`, with a VQA or GQA checkpoint. `answers` is its ans2label file, if it holds none."""
+
+    _task = "vqa"
+
+    def __init__(
+        self,
+        model: Name,
+        detector: Name | AttrRCNN | RegionExtractor,
+        answers: Name | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(model, detector, answers, **options)
+
+    def __call__(self, picture: Picture | Regions, question: str, top: int = 1) -> list[Scored]:
+        """The best answers. For several questions, pass `extractor(picture)` to run the detector once."""
+        if top < 1:
+            raise ValueError(f"top must be at least 1, not {top}")
+        (answers,) = self._pipeline.answer(_texts("question", [question]), [self._look(picture)], top)
+        return [Scored(*answer) for answer in answers]
+
+
+class Matcher(_Reader):
+    """As `Captioner`, with a retrieval checkpoint."""
+
+    _task = "retrieval"
+
+    def __init__(self, model: Name, detector: Name | AttrRCNN | RegionExtractor, **options: Any) -> None:
+        super().__init__(model, detector, None, **options)
+
+    def __call__(self, picture: Picture | Regions, texts: str | Iterable[str]) -> list[Scored]:
+        """Each text in turn, with the probability that it describes the picture."""
+        texts = _texts("texts", [texts] if isinstance(texts, str) else list(texts))
+        scores = self._pipeline.match(texts, [self._look(picture)])[0].tolist()
+        return [Scored(*pair) for pair in zip(texts, scores, strict=True)]
+
+
+def _texts(name: str, texts: Sequence[str]) -> Sequence[str]:
+    if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
+        raise ValueError(f"{name} must be text, and not empty")
+    return texts
