@@ -84,6 +84,15 @@ def test_gradients_equal_those_of_the_network_run_layer_by_layer(image):
         assert_close(*pair)
 
 
+def test_a_strided_shortcut_with_few_channels_survives_backward():
+    block = random_detector().backbone.body.layer2[0]
+    x = torch.randn(2, 4, 18, 24).contiguous(memory_format=torch.channels_last)
+    wide = copy.deepcopy(block).double()
+    for _ in range(20):  # oneDNN's overrun crashes within a few calls
+        block(x).sum().backward(), wide(x.double()).sum().backward()
+    assert_close(block.downsample[0].weight.grad, wide.downsample[0].weight.grad.float())
+
+
 @torch.no_grad()
 def test_given_boxes_may_leave_the_image(image):
     model = random_detector(GIVEN_BOXES)

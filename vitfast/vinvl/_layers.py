@@ -61,6 +61,10 @@ class Folded:
 
     def __call__(self, x: Tensor) -> Tensor:
         conv = self.conv
+        if conv.kernel_size == (1, 1) and conv.stride == (2, 2):
+            # Given the stride and few channels, oneDNN overruns a buffer in backward: oneDNN issue 6035.
+            x = x[:, :, ::2, ::2].contiguous(memory_format=torch.channels_last)
+            return F.conv2d(x, self.weight, self.bias, groups=conv.groups)
         return F.conv2d(x, self.weight, self.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
 
 
