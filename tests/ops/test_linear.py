@@ -1,9 +1,12 @@
+import itertools
+
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
-from tests.support.targets import DTYPES
-from vitfast.ops import _linear
+from tests.support.targets import CPU_TARGETS, DTYPES
+from vitfast.ops import _few_rows, _linear
 from vitfast.ops._derived import Derived
 
 
@@ -55,3 +58,25 @@ def test_no_rows(capability):
 def test_a_mismatch_is_an_error(capability, x):
     with pytest.raises(RuntimeError, match=r"shape|dtype"):
         _linear.linear(x, torch.ones(5, 8), None)
+
+
+@pytest.mark.parametrize("cpu", CPU_TARGETS)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_kernel_for_a_few_rows(cpu, threads, fences, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    with cpu.active():
+        for rows, columns, depth in itertools.product([1, 2, 3, 4, 10, 23], [1, 2, 7, 100], [1, 16, 45]):
+            x, weight = torch.randn(rows, depth), torch.randn(columns, depth)
+            for bias, gelu in [(None, False), (torch.randn(columns), True)]:
+                error = _few_rows.product(x, weight, bias, gelu) - exact(x, weight, bias, gelu)
+                assert (error.abs() <= 3e-7 * (x.abs() @ weight.abs().T + 2)).all()
+        values = torch.tensor([*torch.linspace(-20, 20, 4001), 1e30, -1e30, torch.nan])[:, None]
+        found = _few_rows.product(torch.ones(1, 1), values, None, True)
+        torch.testing.assert_close(
+            found, F.gelu(values.double()).float().T, atol=5e-7, rtol=2e-7, equal_nan=True
+        )
+
+
+def test_a_few_rows_stay_visible_to_torchs_transforms():
+    x, weight = torch.randn(3, 2, 8), torch.randn(5, 8)
+    torch.testing.assert_close(make_fx(lambda x: _linear.linear(x, weight, None))(x)(-x), -x @ weight.T)

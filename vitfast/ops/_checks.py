@@ -73,7 +73,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which a matrix product would read `tensor`."""
-    device = tensor.device.type
+    device = "cpu" if tensor.is_cpu else tensor.device.type  # `.device` builds an object each time
     if tensor.dtype in FLOATS[:3] and device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return tensor.dtype

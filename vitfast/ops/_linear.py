@@ -1,4 +1,4 @@
-"""Dense products stay with torch. This picks the fastest of its routes, which agree to rounding."""
+"""Dense products stay with torch, except those of a few rows. This picks a route; all agree to rounding."""
 
 import functools
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from vitfast.ops import _few_rows
 from vitfast.ops._backends import wants_reference
 from vitfast.ops._checks import autocast_dtype, needs_grad
 from vitfast.ops._derived import Derived
@@ -53,6 +54,9 @@ def linear(
     if not x.is_cpu or dtype == torch.float64 or x.numel() == 0:
         return _blas(x, _cast(weight, dtype, derived), bias, gelu)
 
+    is_small = rows <= _few_rows.MOST_ROWS and dtype == torch.float32
+    if is_small and not trains and _few_rows.takes(x, weight, bias):
+        return _few_rows.product(x, weight, bias, gelu)
     if not _has_instructions(dtype) and (rows >= _FEWEST_WIDENED_ROWS or derived is not None):
         with torch.autocast("cpu", enabled=False):
             weight, bias = _cast(weight, torch.float32, derived), None if bias is None else bias.float()
