@@ -14,7 +14,6 @@ from vitfast.oscar._decoding.search import Search, extended, may_stop
 from vitfast.oscar._losses import widened
 
 
-@torch.no_grad()
 def constrained_search(
     search: Search, beams: int, fsm: Tensor, constraints: Tensor, least: int
 ) -> tuple[Tensor, Tensor]:

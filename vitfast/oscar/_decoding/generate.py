@@ -1,6 +1,7 @@
 """`generate`, with the original's arguments."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -83,20 +84,21 @@ class Generation:
         independent = num_beams == 1 and not use_cbs
         if do_sample and not independent and not use_cbs:  # each copy is a search of its own
             inputs = [x.repeat_interleave(num_return_sequences, dim=0) for x in inputs]
-        with torch.set_grad_enabled(independent and torch.is_grad_enabled()):
+        machine = self._checked_machine(fsm, num_constraints, input_ids) if use_cbs else None
+        with nullcontext() if independent and torch.is_grad_enabled() else _without_autograd(input_ids):
             search = Search(
                 make_step(self, Prompt(max_length, mask_token_id, *inputs)),
                 input_ids.new_full((len(inputs[0]), 1, 1), bos_token_id),
                 *(max_length, pad_token_id, stops, do_sample, temperature, top_k, top_p, repetition_penalty),
             )
-        if independent:
-            ids, scores = independent_search(search, num_return_sequences)
-            return ids.flatten(0, 1)[:, None], scores.reshape(-1, 1)
-        if use_cbs:
-            machine = self._checked_machine(fsm, num_constraints, input_ids)
-            ids, scores = constrained_search(search, num_beams, *machine, min_constraints_to_satisfy)
-        else:
-            ids, scores = beam_search(search, num_beams, num_keep_best, length_penalty)
+            if machine is not None:
+                ids, scores = constrained_search(search, num_beams, *machine, min_constraints_to_satisfy)
+            elif independent:
+                ids, scores = (
+                    x.flatten(0, 1)[:, None] for x in independent_search(search, num_return_sequences)
+                )
+            else:
+                ids, scores = beam_search(search, num_beams, num_keep_best, length_penalty)
         copies = len(input_ids) * num_return_sequences // len(ids)
         return ids.repeat_interleave(copies, dim=0), scores.repeat_interleave(copies, dim=0)
 
@@ -115,6 +117,15 @@ class Generation:
         if counts is None or (counts := torch.as_tensor(counts, device=like.device)).numel() != images:
             raise ValueError(f"use_cbs needs num_constraints, with a count for each of the {images} images")
         return fsm.to(like.device), counts.flatten()
+
+
+def _without_autograd(like: Tensor) -> Any:
+    """Inference mode makes a step's many small ops cheaper, but autocast may keep no cast weights in it."""
+    return (
+        torch.no_grad()
+        if not like.is_meta and torch.is_autocast_enabled(like.device.type)
+        else torch.inference_mode()
+    )
 
 
 def _at_least(least: int, **values: float) -> None:

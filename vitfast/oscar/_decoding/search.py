@@ -75,7 +75,6 @@ def independent_search(search: Search, copies: int) -> tuple[Tensor, Tensor]:
     return ids, torch.stack(terms).sum(dim=0) / torch.stack(counted).sum(dim=0)
 
 
-@torch.no_grad()
 def beam_search(search: Search, beams: int, keep: int, length_penalty: float) -> tuple[Tensor, Tensor]:
     """Gives each image's `keep` best ids (images,keep,max_length), and their scores."""
     prefixes, parents, limit = search.start, search.first_parents(), search.max_length

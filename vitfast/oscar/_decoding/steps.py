@@ -19,6 +19,8 @@ from vitfast.ops._backends import announce_fallback, may_read_values
 
 Step = Callable[[Tensor, Tensor], Tensor]
 
+_STEPS_OF_ROOM = 8  # how far ahead the cache grows when it is full
+
 
 class Prompt(NamedTuple):
     """A batch in the captioning layout: `slots` positions for the caption, then tags, then regions."""
@@ -106,11 +108,25 @@ class CachedStep:
         self._stored = context.shape[1]
 
     def _extend(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self._stored:  # not in place, since self-critical training differentiates through the steps
-            past_k, past_v = (past[:, : self._stored] for past in self._cache[layer])
-            k, v = torch.cat([past_k, k], dim=1), torch.cat([past_v, v], dim=1)
+        end = self._stored + k.shape[1]
+        if self._stored:
+            past_k, past_v = self._cache[layer]
+            k, v = self._append(past_k, k), self._append(past_v, v)
         self._cache[layer] = k, v
-        return k, v
+        return k[:, :end], v[:, :end]
+
+    def _append(self, past: Tensor, new: Tensor) -> Tensor:
+        """`new` after the stored part of `past`, in place if there is room. A head's rows lie together."""
+        stored, end = self._stored, self._stored + new.shape[1]
+        if torch.is_grad_enabled():  # self-critical training differentiates through the steps
+            return torch.cat([past[:, :stored], new], dim=1)
+        if past.shape[1] < end:
+            images, count, heads, width = new.shape
+            grown = new.new_empty(images, heads, stored + _STEPS_OF_ROOM * count, width).transpose(1, 2)
+            grown[:, :stored] = past[:, :stored]
+            past = grown
+        past[:, stored:end] = new
+        return past
 
 
 def _encode_again(model: Any, prompt: Prompt, prefixes: Tensor) -> Tensor:
