@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import vitfast
 from benchmarks.plain_detector import PlainDetector
 from tests.support.detectors import random_detector
-from vitfast.vinvl import BoxList, _filters, _heads, load_config
+from vitfast.vinvl import BoxList, _filters, _heads, _layers, load_config
 from vitfast.vinvl._inputs import resized
 from vitfast.vinvl._losses import sample
 from vitfast.vinvl._roi_align import RegionGrid
@@ -61,6 +61,7 @@ def test_roi_align_equals_torchvisions(seed, height, width, bins, samples):
 @torch.no_grad()
 def test_equals_the_network_run_layer_by_layer(overrides, image, monkeypatch):
     monkeypatch.setitem(_heads._CHUNK_VALUES, "cpu", 2**15)
+    monkeypatch.setattr(_layers, "_MOST_CONVOLVED_WEIGHTS", 32)
     model = random_detector(overrides)
     expected = PlainDetector(model.cfg, model.state_dict())(image)
     frozen = vitfast.freeze(copy.deepcopy(model))
@@ -108,7 +109,8 @@ def test_given_boxes_may_leave_the_image(image):
 
 @pytest.mark.parametrize("way", ["frozen", "cast", "autocast"])
 @torch.no_grad()
-def test_bfloat16_keeps_boxes_in_float32(way, image):
+def test_bfloat16_keeps_boxes_in_float32(way, image, monkeypatch):
+    monkeypatch.setattr(_layers, "_MOST_CONVOLVED_WEIGHTS", 32)
     model = random_detector({"MODEL.RPN.ANCHOR_SIZES": (32, 1000)})
     low = copy.deepcopy(model)
     low = {"frozen": low._freeze, "cast": low.to, "autocast": lambda _: low}[way](torch.bfloat16)

@@ -4,12 +4,11 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitfast.nn._modules import is_plain
 from vitfast.vinvl._config import STRIDE, Config
-from vitfast.vinvl._layers import Folded, normal, precisely
+from vitfast.vinvl._layers import Folded, normal, pointwise, precisely
 from vitfast.vinvl._resnet import Bottleneck, make_stage, stage_width
 from vitfast.vinvl._roi_align import RegionGrid
 
@@ -55,7 +54,7 @@ class RegionFeatures(nn.Module):
         openers = [layer for layer in (blocks[0].conv1, blocks[0].shortcut) if isinstance(layer, Folded)]
         if len(openers) < 2:
             return None
-        maps = [F.conv2d(features, layer.weight) for layer in openers]
+        maps = [pointwise(features, layer.weight) for layer in openers]
 
         def stage(regions: slice) -> Tensor:
             branch, shortcut = (

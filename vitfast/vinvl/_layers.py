@@ -9,8 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitfast.nn._modules import is_plain
+from vitfast.ops._checks import needs_grad
+from vitfast.ops._linear import linear
 
 Layer = Callable[[Tensor], Tensor]
+
+_MOST_CONVOLVED_WEIGHTS = 2**20  # oneDNN repacks them at each call
 
 
 class WideBuffers(nn.Module):
@@ -61,11 +65,20 @@ class Folded:
 
     def __call__(self, x: Tensor) -> Tensor:
         conv = self.conv
-        if conv.kernel_size == (1, 1) and conv.stride == (2, 2):
+        if conv.kernel_size != (1, 1) or conv.groups > 1:
+            return F.conv2d(x, self.weight, self.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+        if conv.stride != (1, 1):
             # Given the stride and few channels, oneDNN overruns a buffer in backward: oneDNN issue 6035.
-            x = x[:, :, ::2, ::2].contiguous(memory_format=torch.channels_last)
-            return F.conv2d(x, self.weight, self.bias, groups=conv.groups)
-        return F.conv2d(x, self.weight, self.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+            x = x[:, :, :: conv.stride[0], :: conv.stride[1]].contiguous(memory_format=torch.channels_last)
+        return pointwise(x, self.weight, self.bias)
+
+
+def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A 1x1 convolution. Over channels-last cells it is a matrix product, which is the faster for stage 5."""
+    # In training, each write in place to the product's permuted view would cost backward a copy.
+    if weight.numel() <= _MOST_CONVOLVED_WEIGHTS or needs_grad(x, weight):
+        return F.conv2d(x, weight, bias)
+    return linear(x.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2)
 
 
 def fold(conv: nn.Module, norm: nn.Module) -> Layer:
