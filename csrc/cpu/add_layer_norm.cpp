@@ -1,4 +1,4 @@
-// Bias + dropout + residual + LayerNorm. A task is a run of rows. Each row is read once into float32
+// Bias + dropout + residual + LayerNorm. A task is a run of rows. Each row is summed once into float32
 // scratch, zero-padded to whole vectors, and every later pass over it stays in L1.
 #include "cpu/dropout.h"
 #include "cpu/matrix.h"
@@ -43,9 +43,30 @@ class RowDropout {
   Scratch keys_;
 };
 
-VITFAST_INLINE void add(const float* from, int64_t width, float* to) {
-  for (int64_t i = 0; i < width; i += kLanes) store(to + i, load(to + i) + load(from + i));
+VITFAST_INLINE void add(const float* a, const float* b, int64_t width, float* to) {
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < width; i += kLanes) store(to + i, load(a + i) + load(b + i));
 }
+
+// A float32 row of whole vectors is used where it lies.
+VITFAST_INLINE float* in_place(Span row, int64_t width) {
+  const bool fits = row.dtype == Dtype::float32 && row.stride == 1 && width % kLanes == 0;
+  return fits ? reinterpret_cast<float*>(row.data) : nullptr;
+}
+
+VITFAST_INLINE const float* floats_of(Span row, int64_t width, float* scratch) {
+  if (const float* values = in_place(row, width)) return values;
+  read_padded(row, width, scratch);
+  return scratch;
+}
+
+// Four running sums that take turns, so that no addition waits for the one before it.
+struct Sum {
+  Floats next{}, second{}, third{}, fourth{};
+
+  VITFAST_INLINE void advance(Floats updated) { *this = {second, third, fourth, updated}; }
+  VITFAST_INLINE float value() const { return sum_lanes((next + second) + (third + fourth)); }
+};
 
 struct Moments {
   float mean, remainder, variance;
@@ -54,19 +75,20 @@ struct Moments {
 // Subtracts a rough mean from a row, and takes its sums around that, where they cannot cancel.
 // `remainder` is the mean of what is left.
 VITFAST_INLINE Moments centre(float* values, int64_t width) {
-  Floats total{}, squares{};
-  for (int64_t i = 0; i < width; i += kLanes) total += load(values + i);
-  const float rough = sum_lanes(total) / width;
-  total = Floats{};
+  Sum plain, total, squares;
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < width; i += kLanes) plain.advance(plain.next + load(values + i));
+  const float rough = plain.value() / width;
+  std::fill(values + width, values + round_up(width, kLanes), rough);
+#pragma GCC unroll 4
   for (int64_t i = 0; i < width; i += kLanes) {
-    const Ints inside = lane_indices() < static_cast<int32_t>(width - i);
-    const Floats centred = inside ? load(values + i) - rough : Floats{};
-    total += centred;
-    squares = fma(centred, centred, squares);
+    const Floats centred = load(values + i) - rough;
+    total.advance(total.next + centred);
+    squares.advance(fma(centred, centred, squares.next));
     store(values + i, centred);
   }
-  const float remainder = sum_lanes(total) / width;
-  return {rough + remainder, remainder, std::max(sum_lanes(squares) / width - remainder * remainder, 0.0f)};
+  const float remainder = total.value() / width;
+  return {rough + remainder, remainder, std::max(squares.value() / width - remainder * remainder, 0.0f)};
 }
 
 }  // namespace
@@ -91,13 +113,9 @@ void add_layer_norm_forward<kIsa>(const AddLayerNorm& problem, View x, View x_bi
       float *values = scratch[0], *spare = scratch[1];
       const float *gain = gains[0], *shift = shifts[0];
       for (int64_t row = task * run; row < std::min(rows, (task + 1) * run); ++row) {
-        read_padded(x.row(row), width, values);
-        if (x_bias) add(offsets[0], width, values);
+        add(floats_of(x.row(row), width, values), offsets[0], width, values);
         dropout.apply(row, values);
-        if (residual) {
-          read_padded(residual.row(row), width, spare);
-          add(spare, width, values);
-        }
+        if (residual) add(values, floats_of(residual.row(row), width, spare), width, values);
         if (problem.sum) write(values, width, problem.sum.row(row));
         if (round_sum) {  // backward sees only the stored sum, so that is what gets normalised
           const Span rounded{reinterpret_cast<char*>(spare), x.dtype, 1};
@@ -107,11 +125,14 @@ void add_layer_norm_forward<kIsa>(const AddLayerNorm& problem, View x, View x_bi
 
         const auto [mean, remainder, variance] = centre(values, width);
         const float inverse_std = 1 / std::sqrt(variance + eps);
+        float* direct = in_place(out.row(row), width);
+        float* result = direct ? direct : values;
+#pragma GCC unroll 4
         for (int64_t i = 0; i < width; i += kLanes) {
-          store(values + i,
+          store(result + i,
                 fma((load(values + i) - remainder) * inverse_std, load(gain + i), load(shift + i)));
         }
-        write(values, width, out.row(row));
+        if (!direct) write(values, width, out.row(row));
         problem.stats.as<float>()[2 * row] = mean;
         problem.stats.as<float>()[2 * row + 1] = inverse_std;
       }
@@ -135,7 +156,7 @@ void add_layer_norm_backward<kIsa>(const AddLayerNorm& problem, const AddLayerNo
                     inverse_std = problem.stats.as<float>()[2 * row + 1];
         read_padded(problem.sum.row(row), width, normed);
         read_padded(grads.out.row(row), width, grad);
-        add(grad, width, partials[1]);
+        add(grad, partials[1], width, partials[1]);
 
         Floats total{}, projection{};
         for (int64_t i = 0; i < width; i += kLanes) {
@@ -152,13 +173,10 @@ void add_layer_norm_backward<kIsa>(const AddLayerNorm& problem, const AddLayerNo
           store(grad + i, (load(grad + i) - along_ones - load(normed + i) * along_normed) * inverse_std);
         }
 
-        if (grads.sum) {
-          read_padded(grads.sum.row(row), width, normed);
-          add(normed, width, grad);
-        }
+        if (grads.sum) add(grad, floats_of(grads.sum.row(row), width, normed), width, grad);
         if (grads.residual) write(grad, width, grads.residual.row(row));
         dropout.apply(row, grad);
-        add(grad, width, partials[2]);
+        add(grad, partials[2], width, partials[2]);
         write(grad, width, grads.x.row(row));
       }
       for (int i = 0; i < 3; ++i) write(partials[i], width, grads.partials.row(chunk, i));
