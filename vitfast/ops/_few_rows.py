@@ -1,10 +1,12 @@
 """A linear layer on a few float32 rows on the CPU, with no gradient: csrc/cpu/few_rows.cpp."""
 
 import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from vitfast.ops import _library
 from vitfast.ops._backends import extension
@@ -31,6 +33,16 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tenso
     rows, results = x.view(-1, depth), out.view(-1, columns)
     _extension().few_rows_product(rows, weight, bias, results, gelu, torch.get_num_threads())
     return out
+
+
+def selftest_cases(device: torch.device) -> Iterator[tuple[str, Callable[[], None]]]:
+    def check(rows: int, depth: int, columns: int) -> None:
+        inputs = torch.randn(rows, depth), torch.randn(columns, depth) / depth**0.5, torch.randn(columns)
+        expected = F.gelu(F.linear(*(tensor.double() for tensor in inputs)))
+        torch.testing.assert_close(product(*inputs, gelu=True), expected.float())
+
+    for sizes in [(1, 768, 768), (7, 83, 50), (MOST_ROWS, 3072, 100)]:
+        yield "{} x {} to {}".format(*sizes), functools.partial(check, *sizes)
 
 
 def _is_dense(tensor: Tensor) -> bool:

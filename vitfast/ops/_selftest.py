@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from vitfast.ops import _few_rows
 from vitfast.ops._add_layer_norm import selftest as add_layer_norm
 from vitfast.ops._attention import selftest as attention
 from vitfast.ops._backends import KERNELS, backend, extension
@@ -19,18 +20,19 @@ _CASES = {
     "mask_prune": gradient_mask.prune_cases,
     "nms": nms.cases,
 }
+_CPU_CASES = _CASES | {"few_rows_product": _few_rows.selftest_cases}
 
 
 def run_checks() -> Iterator[tuple[str, str, int, list[str]]]:
     """For each place and op: their names, the number of cases, and a line for each case that failed."""
     for place, device in _places():
-        for op, cases in _CASES.items():
+        for op, cases in (_CPU_CASES if device.type == "cpu" else _CASES).items():
             count, problems = 0, []
             torch.manual_seed(0)
             for name, check in cases(device):
                 count += 1
                 try:
-                    with backend(KERNELS[op][device.type]):
+                    with backend("native" if device.type == "cpu" else KERNELS[op][device.type]):
                         check()
                 except Exception as error:  # one broken kernel must not hide the state of the others
                     problems.append(f"{name}: {type(error).__name__}: {error}")

@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Self
 from transformers.activations import ACT2FN
 
 from vitfast.io._checkpoints import staged_folder
-from vitfast.oscar._files import PathLike, read_json, require_file
+from vitfast.io._text import read_json
+from vitfast.oscar._files import PathLike, require_file
 
 CONFIG_NAME = "config.json"
 

@@ -1,9 +1,7 @@
-"""Finding and reading the small files of a checkpoint or a data set."""
+"""Finding the files of a checkpoint."""
 
-import json
 import os
 from pathlib import Path
-from typing import Any
 
 from transformers.utils import cached_file
 
@@ -30,24 +28,3 @@ def require_file(checkpoint: PathLike, *names: str, cache_dir: PathLike | None =
     if (found := find_file(checkpoint, *names, cache_dir=cache_dir)) is None:
         raise FileNotFoundError(f"{checkpoint} holds no {' or '.join(names)}")
     return found
-
-
-def read_text(path: PathLike) -> str:
-    try:
-        return Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path}: not UTF-8 text ({error.reason}); save it as UTF-8") from error
-
-
-def read_json(path: PathLike, kind: type | tuple[type, ...] = dict) -> Any:
-    try:
-        value = json.loads(Path(path).read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path}: not valid JSON ({error})") from error
-    if not isinstance(value, kind):
-        raise ValueError(f"{path}: expected a JSON {'list' if kind is list else 'object'}")
-    return value
-
-
-def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n")

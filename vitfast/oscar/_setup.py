@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from vitfast.io._text import read_json, write_json
 from vitfast.oscar._data.pickles import load_pickle
-from vitfast.oscar._files import PathLike, find_file, read_json, write_json
+from vitfast.oscar._files import PathLike, find_file
 from vitfast.oscar._inputs import Layout
 from vitfast.oscar._recipes import RECIPES
 

@@ -7,7 +7,8 @@ from typing import Any, Self
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from vitfast.io._checkpoints import staged_folder
-from vitfast.oscar._files import PathLike, find_file, read_json, read_text, require_file, write_json
+from vitfast.io._text import read_json, read_text, write_json
+from vitfast.oscar._files import PathLike, find_file, require_file
 
 _SPECIAL = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
 _CLEAN_UPS = {  # applied in order

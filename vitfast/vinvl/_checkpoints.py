@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from vitfast.io._checkpoints import staged_folder
+from vitfast.io._text import read_json
 from vitfast.vinvl._config import Config, load_config
 
 VERSION = 1
@@ -44,13 +45,6 @@ class LabelMap(NamedTuple):
         for kind, names in zip(("label", "attribute"), self, strict=True):
             tree |= {f"{kind}_to_idx": {name: i for i, name in names.items()}, f"idx_to_{kind}": names}
         path.write_text(json.dumps(tree, indent=1) + "\n")
-
-
-def read_json(path: str | os.PathLike[str]) -> Any:
-    try:
-        return json.loads(Path(path).read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path}: not JSON ({error})") from error
 
 
 def local_copy(name: str | os.PathLike[str], patterns: list[str], advice: str) -> Path:

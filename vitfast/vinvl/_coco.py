@@ -13,7 +13,7 @@ from PIL import Image
 
 from vitfast.io._images import open_image
 from vitfast.io._tables import read_lines
-from vitfast.vinvl._checkpoints import read_json
+from vitfast.io._text import read_json
 
 PathLike = str | os.PathLike[str]
 

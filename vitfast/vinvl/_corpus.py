@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from vitfast.io._checkpoints import staged_folder
+from vitfast.io._text import read_json
 from vitfast.io._tsv import TsvFile, write_tsv
 from vitfast.vinvl._boxes import BoxList
-from vitfast.vinvl._checkpoints import LabelMap, read_json
+from vitfast.vinvl._checkpoints import LabelMap
 from vitfast.vinvl._coco import Aliases, Instance, PathLike, Photo, open_annotated, read_coco
 from vitfast.vinvl._config import Config
 from vitfast.vinvl._inputs import prepare, resized

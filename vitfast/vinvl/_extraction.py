@@ -21,8 +21,8 @@ from tqdm import tqdm
 
 from vitfast.io._checkpoints import staged_folder
 from vitfast.io._images import find_images
+from vitfast.io._text import read_json
 from vitfast.io._tsv import write_tsv
-from vitfast.vinvl._checkpoints import read_json
 from vitfast.vinvl._extractor import RegionExtractor, Regions
 from vitfast.vinvl._journal import Entry, Journal
 

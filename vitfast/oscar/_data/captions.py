@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
+from vitfast.io._text import read_json, read_text
 from vitfast.oscar._data.images import Images, KeyedTsv, reading
 from vitfast.oscar._data.pickles import load_pickle
-from vitfast.oscar._files import read_json, read_text
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

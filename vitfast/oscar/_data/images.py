@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vitfast.io._text import read_json
 from vitfast.io._tsv import TsvFile
 from vitfast.oscar._data.pickles import StoredTensor, load_pickle
 from vitfast.oscar._encoder import check_width
-from vitfast.oscar._files import read_json
 from vitfast.oscar._inputs import Image
 
 _ROW_MAPS = {  # the files whose rows by key lie beside them

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vitfast.io._text import read_json
 from vitfast.oscar._data.images import reading
-from vitfast.oscar._files import read_json
 
 
 class Question(NamedTuple):
