@@ -202,5 +202,5 @@ def _mask_4d(mask: Tensor | None, hidden: Tensor, earlier: int) -> Tensor | None
             f"attention_mask must have shape ({batch}, {keys}) or ({batch}, {queries}, {keys}), "
             f"not {tuple(mask.shape)}"
         )
-    mask = mask.to(hidden.device, torch.bool)
+    mask = mask.bool()
     return mask[:, None, None] if mask.dim() == 2 else mask[:, None]

@@ -99,7 +99,8 @@ def read_candidates(path: Path) -> dict[str, list[tuple[str, int]]]:
 
 
 def read_keys(path: Path) -> list[str]:
-    return list(dict.fromkeys(line.strip() for line in read_text(path).splitlines() if line.strip()))
+    keys = (line.strip().strip('"') for line in read_text(path).splitlines())
+    return list(dict.fromkeys(filter(None, keys)))
 
 
 def read_word_table(path: Path) -> dict[str, list[str]]:
