@@ -118,7 +118,7 @@ def _kept(
     length = boxes.shape[0]
     backend = _backend(boxes, scores, (length,), None, convention)
     iou_threshold = check_number("iou_threshold", iou_threshold, 0, 1)
-    quota = length if max_output is None else torch.sym_min(_quota(max_output), length)
+    quota = length if max_output is None else min(_quota(max_output), length)
     indices, counts = op.select(backend, quota, boxes, scores, None, classes, iou_threshold, convention)
     count = counts.item()
     if torch.compiler.is_compiling():

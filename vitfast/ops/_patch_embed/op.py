@@ -10,7 +10,7 @@ from vitfast.ops import _library
 
 def token_count(images: Tensor, weight: Tensor, cls_token: Tensor | None) -> int:
     patches = (images.shape[2] // weight.shape[2]) * (images.shape[3] // weight.shape[3])
-    return patches + (cls_token is not None)
+    return patches if cls_token is None else patches + 1
 
 
 def _allocate_forward(
