@@ -9,8 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-
-from vitfast._bench.work import with_gradients as with_gradients
+from torch.nn.attention.flex_attention import flex_attention
 
 _SDPA_BACKENDS = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
@@ -30,6 +29,14 @@ def sdpa_forms(work: Callable[[], Any], device: str) -> dict[str, Callable[[], A
             continue
         forms[f"SDPA {name}"] = forced
     return forms
+
+
+def flex_form(work_of: Callable[[Any], Callable[[], Any]], device: str) -> dict[str, Callable[[], Any]]:
+    """FlexAttention, on a GPU. It has no dropout."""
+    if device == "cpu":
+        return {}
+    torch.compiler.reset()
+    return {"FlexAttention": work_of(torch.compile(flex_attention, dynamic=False))}
 
 
 def _through(backend: SDPBackend, work: Callable[[], Any]) -> Any:

@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch.nn.functional import dropout, layer_norm
 
-from benchmarks.peers import eager_and_compiled, with_gradients
-from benchmarks.race import assert_agree
+from benchmarks.peers import eager_and_compiled
 from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu
 from vitfast import ops
+from vitfast._bench.measure import assert_agree
+from vitfast._bench.work import with_gradients
 
 
 def fused(x, residual, weight, bias, x_bias, p):

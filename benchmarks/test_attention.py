@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from benchmarks.peers import sdpa_forms, with_gradients
-from benchmarks.race import assert_agree
+from benchmarks.peers import flex_form, sdpa_forms
 from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu
 from vitfast import ops
-from vitfast._bench.work import half_hidden_in_runs, projections
+from vitfast._bench.measure import assert_agree
+from vitfast._bench.work import half_hidden_in_runs, projections, with_gradients
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_forward(race, device, tiny, batch, length, dtype, reach):
     race(
         f"Forward, {batch} x 12 x {length} x 64, {SHORT_NAMES[dtype]}",
         partial(ops.attention, q, k, v),
-        sdpa_forms(partial(sdpa, q, k, v), device),
+        sdpa_forms(partial(sdpa, q, k, v), device) | flex_form(lambda flex: partial(flex, q, k, v), device),
         reach=reach,
         flops=(4 * q.numel() * length, dtype),
         traffic=4 * q.nbytes,
@@ -53,7 +53,8 @@ def test_forward_and_backward(race, device, tiny, batch, length, dtype, reach):
     race(
         f"Forward + backward, {batch} x 12 x {length} x 64, {SHORT_NAMES[dtype]}",
         partial(with_gradients, ops.attention, inputs, upstream),
-        sdpa_forms(partial(with_gradients, sdpa, inputs, upstream), device),
+        sdpa_forms(partial(with_gradients, sdpa, inputs, upstream), device)
+        | flex_form(lambda flex: partial(with_gradients, flex, inputs, upstream), device),
         reach=reach,
         flops=(14 * upstream.numel() * length, dtype),
         traffic=12 * upstream.nbytes,

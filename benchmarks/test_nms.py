@@ -7,9 +7,9 @@ import torch
 import torchvision
 
 import vitfast
-from benchmarks.race import assert_agree
 from benchmarks.rows import cpu, gpu
 from vitfast import ops
+from vitfast._bench.measure import assert_agree
 from vitfast.ops._nms.samples import clustered_boxes, scattered_boxes
 
 

@@ -5,10 +5,10 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.peers import eager_and_compiled, with_gradients
+from benchmarks.peers import eager_and_compiled
 from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu
 from vitfast import ops
-from vitfast._bench.work import conv_cat_add
+from vitfast._bench.work import conv_cat_add, with_gradients
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.plain_detector import PlainDetector
-from benchmarks.race import assert_agree
 from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu
 from tests.support.detectors import NARROW, random_detector
+from vitfast._bench.measure import assert_agree
 from vitfast.vinvl import AttrRCNN
 
 REGIONS = 50  # as many as OSCAR+ reads

@@ -15,9 +15,9 @@ from torch.nn import functional as F
 from transformers.models.vit.modeling_vit import ViTLayer
 
 from benchmarks.peers import eager_and_compiled
-from benchmarks.race import assert_agree
 from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu
 from benchmarks.test_models import TINY
+from vitfast._bench.measure import assert_agree
 from vitfast.vit_bert import IterativeMasking, ViTBert, ViTBertConfig
 
 TOKENS, MASKED = 128, 19
