@@ -15,7 +15,14 @@ COCO = {
     "images": [{"id": 7, "file_name": "a.png", "width": 20, "height": 10}],
     "annotations": [{"image_id": 7, "category_id": 1, "bbox": [1, 2, 3, 4], "attributes": [2]}],
 }
-SETTINGS = "MODEL:\n  RPN:\n    ANCHOR_SIZES: (32, 64)\n  ROI_HEADS:\n    NMS_FILTER: 2\nINPUT:\n  MIN_SIZE_TEST: 600\n"
+SETTINGS = """MODEL:
+  RPN:
+    ANCHOR_SIZES: (32, 64)
+  ROI_HEADS:
+    NMS_FILTER: 2
+INPUT:
+  MIN_SIZE_TEST: 600
+"""
 
 
 def table(path):

@@ -103,6 +103,7 @@ def test_masked_only_keeps_the_loss(main_target, model_class):
     inputs = labelled_batch(model_class, main_target.device)
     found, expected = ours(**inputs, masked_only=True), original(**inputs)
     assert_same_outputs(found[:], (expected.loss, expected[1][inputs["labels"] != -100], *expected[2:]))
+    assert_same_outputs(ours(**inputs, masked_only=True, return_dict=False), found[:])
     (found.loss + expected.loss).backward()
     assert_same_gradients(ours, original)
 

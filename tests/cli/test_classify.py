@@ -75,3 +75,8 @@ def test_a_missing_path(capsys):
 def test_the_default_model_sees_a_cat(photos, capsys):
     assert main(["classify", str(photos / "chelsea.bmp"), "--top", "1"]) == 0
     assert "cat" in capsys.readouterr().out.splitlines()[1]
+
+
+def test_a_missing_model_folder(photos, capsys):
+    assert main(["classify", str(photos), "--model", "./absent"]) == 1
+    assert capsys.readouterr().err == "vitfast: ./absent: no such folder\n"

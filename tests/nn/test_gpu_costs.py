@@ -66,9 +66,8 @@ def test_launches_per_layer(build, training, budget):
 
 @pytest.mark.parametrize("device", NATIVE_DEVICES)
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize(("build", "budget"), [(vit, 0), (bert, 1), (masked_lm, 2)])
+@pytest.mark.parametrize(("build", "budget"), [(vit, 0), (bert, 1), (masked_lm, 1)])
 def test_waits_per_step(device, training, build, budget):
-    """Packing waits once. Just before it, and before any layer is queued, `masked_only` picks its labels."""
     model, inputs = build(device)
     step(model, inputs, training)  # libraries set themselves up
     with noting_waits(device) as waits:

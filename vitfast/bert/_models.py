@@ -6,6 +6,7 @@ The heads keep transformers' forward pass, and only tell `BertModel` which rows 
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional as F
 from transformers.masking_utils import create_bidirectional_mask
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 from transformers.models.bert import modeling_bert as original
@@ -23,6 +24,7 @@ from vitfast.nn._drop_in import (
 )
 from vitfast.nn._encoder import Rows, attention_mask_4d, encode
 from vitfast.nn._modules import is_plain
+from vitfast.nn._packing import picked
 
 _IGNORED_LABEL = -100
 
@@ -110,25 +112,39 @@ class BertForSequenceClassification(_Head, original.BertForSequenceClassificatio
         return super().forward(*args, _rows="first", **kwargs)
 
 
-class BertForMaskedLM(_Head, original.BertForMaskedLM):
+class _LanguageHead(_Head):
+    @can_return_tuple
+    def _labelled_only(
+        self,
+        *args: Any,
+        labels: Tensor | None = None,
+        next_sentence_label: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        if labels is None:
+            raise ValueError("masked_only=True needs labels, passed by keyword")
+        rows = labels != _IGNORED_LABEL
+        output = super().forward(*args, _rows=rows, return_dict=True, **kwargs)  # type: ignore[misc]
+        loss = F.cross_entropy(output[0], picked(labels, rows, len(output[0])))
+        if (pairs := output.get("seq_relationship_logits")) is None:
+            return type(output)(loss, **output)
+        if next_sentence_label is None:  # as in transformers, both labels or no loss
+            return output
+        return type(output)(loss + F.cross_entropy(pairs, next_sentence_label.flatten()), **output)
+
+
+class BertForMaskedLM(_LanguageHead, original.BertForMaskedLM):
     """transformers' class. With `masked_only=True` the loss is the same, padding is skipped, and `logits` is
     (labelled positions, vocabulary), in row-major order."""
 
     @same_signature(original.BertForMaskedLM.forward)
     def forward(self, *args: Any, masked_only: bool = False, **kwargs: Any) -> Any:
-        return super().forward(*args, **(_labelled_rows_only(kwargs) if masked_only else kwargs))
+        return (self._labelled_only if masked_only else super().forward)(*args, **kwargs)
 
 
-class BertForPreTraining(_Head, original.BertForPreTraining):
+class BertForPreTraining(_LanguageHead, original.BertForPreTraining):
     """transformers' class. It takes `masked_only` as `BertForMaskedLM` does."""
 
     @same_signature(original.BertForPreTraining.forward)
     def forward(self, *args: Any, masked_only: bool = False, **kwargs: Any) -> Any:
-        return super().forward(*args, **(_labelled_rows_only(kwargs) if masked_only else kwargs))
-
-
-def _labelled_rows_only(kwargs: dict[str, Any]) -> dict[str, Any]:
-    if (labels := kwargs.get("labels")) is None:
-        raise ValueError("masked_only=True needs labels, passed by keyword")
-    rows = labels != _IGNORED_LABEL
-    return {**kwargs, "labels": labels[rows], "_rows": rows}
+        return (self._labelled_only if masked_only else super().forward)(*args, **kwargs)

@@ -35,6 +35,12 @@ def staged_folder(folder: str | os.PathLike[str]) -> Iterator[Path]:
                 path.unlink()
 
 
+def check_source(name: str | os.PathLike[str]) -> None:
+    """Refuse a path that is no folder, which transformers would take for a misspelt Hugging Face name."""
+    if not os.path.isdir(name) and (os.path.exists(name) or os.fspath(name).startswith((".", "/", "~"))):
+        raise FileNotFoundError(f"{name}: no such folder")
+
+
 def load_complete(model_class: Any, name: str | os.PathLike[str], **options: Any) -> Any:
     """`model_class.from_pretrained`, refusing a checkpoint that lacks any of the model's weights."""
     try:

@@ -97,6 +97,11 @@ def plan_packing(mask: Tensor | None, wanted: Tensor) -> Packing:
     )
 
 
+def picked(values: Tensor, rows: Tensor, count: int) -> Tensor:
+    """`values[rows]`, which need not wait for the device since the encoder has counted the rows."""
+    return values.flatten()[_indices(rows, count)]
+
+
 def _indices(chosen: Tensor, count: int) -> Tensor:
     return torch.nonzero_static(chosen.flatten(), size=count).squeeze(1)
 

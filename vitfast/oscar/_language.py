@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.models.bert.modeling_bert import BertPredictionHeadTransform
 
+from vitfast.nn._packing import picked
 from vitfast.nn._sublayers import project
 from vitfast.oscar._decoding.generate import Generation
 from vitfast.oscar._encoder import BertImgModel, layer_config
@@ -83,14 +84,13 @@ class BertImgForPreTraining(_LanguageModel):
             raise ValueError(f"masked_lm_labels must have shape {shape}, for the text and the regions")
         if masked_only and labels is not None:
             rows["_rows"] = labels != IGNORED
-            labels = labels[rows["_rows"]]
         sequence, pooled, *extras = self.bert(
             input_ids, token_type_ids, attention_mask, position_ids, head_mask, img_feats, **rows
         )
         tokens, contrast = self.cls(sequence, pooled)
         if labels is None or next_sentence_label is None:
             return tokens, contrast, *extras
-        loss = token_loss(tokens, labels)
+        loss = token_loss(tokens, picked(labels, rows["_rows"], len(tokens)) if masked_only else labels)
         contrast_loss = F.cross_entropy(
             widened(contrast), next_sentence_label.flatten(), ignore_index=IGNORED
         )

@@ -8,12 +8,13 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from vitfast.io._checkpoints import load_complete
+from vitfast.io._checkpoints import check_source, load_complete
 from vitfast.vit._models import ViTForImageClassification
 
 
 class Classifier:
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
+        check_source(name)
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if config.model_type != "vit":
             raise ValueError(f"{name} is a {config.model_type} model, not a ViT")

@@ -6,6 +6,8 @@ from typing import Any
 
 import transformers
 
+from vitfast.io._checkpoints import check_source
+
 _PROJECTIONS = {
     "query": "attention.self.query",
     "key": "attention.self.key",
@@ -17,6 +19,7 @@ _PROJECTIONS = {
 
 
 def load_config(name: str | os.PathLike[str], model_type: str) -> Any:
+    check_source(name)
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     if config.model_type != model_type:
         raise ValueError(f"{name} is a {config.model_type} model, but a {model_type} model is needed")
