@@ -2,6 +2,8 @@
 // into a packed form first; here it is read once, as it lies. Each thread streams its share of W, kColumns
 // rows at a time, and prefetches the next in step with the arithmetic on these. A register tile is up to
 // kRows x kColumns dot products, with the depth across the lanes.
+#include <array>
+
 #include "cpu/encoder_ops.h"
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
@@ -9,7 +11,8 @@
 namespace vitfast::VITFAST_ISA {
 namespace {
 
-constexpr int kRows = 4, kColumns = 3;  // 12 sums and their operands fill 16 registers
+// The sums and their operands fill the register file: 12 + 4 of 16, or 24 + 5 of 32.
+constexpr int kRows = kLanes == 16 ? 6 : 4, kColumns = kLanes == 16 ? 4 : 3;
 
 struct Tile {
   const float *x, *w[kColumns];
@@ -22,7 +25,8 @@ struct Tile {
 // Not inlined, or the callers' variables would push this loop's pointers out of their registers.
 template <int kCount>
 __attribute__((noinline)) void multiply(Tile& tile) {
-  const float *x = tile.x, *const w[] = {tile.w[0], tile.w[1], tile.w[2]};
+  const float* x = tile.x;
+  const auto w = std::to_array(tile.w);
   const int64_t depth = tile.depth, whole = depth - depth % kLanes, pace = tile.pace;
   uintptr_t ahead = tile.ahead;
   Floats sums[kCount][kColumns] = {};
@@ -31,15 +35,15 @@ __attribute__((noinline)) void multiply(Tile& tile) {
       if (byte == 0 || byte < pace) __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte), 0, 2);
     }
     Floats weights[kColumns];
-    for (int j = 0; j < kColumns; ++j) weights[j] = load(w[j] + k);
-#pragma GCC unroll 4
+    for (int j = 0; j < kColumns; ++j) weights[j] = in_register(load(w[j] + k));
+#pragma GCC unroll 6
     for (int i = 0; i < kCount; ++i) {
-      const Floats value = load(x + i * depth + k);
+      const Floats value = in_register(load(x + i * depth + k));
       for (int j = 0; j < kColumns; ++j) sums[i][j] = fma(value, weights[j], sums[i][j]);
     }
   }
   tile.ahead = ahead;
-#pragma GCC unroll 4
+#pragma GCC unroll 6
   for (int i = 0; i < kCount; ++i) {
     for (int j = 0; j < kColumns; ++j) tile.sums[i][j] = sum_lanes(sums[i][j]);
   }
@@ -50,7 +54,9 @@ __attribute__((noinline)) void multiply(Tile& tile) {
   }
 }
 
-constexpr void (*kMultiply[kRows])(Tile&) = {multiply<1>, multiply<2>, multiply<3>, multiply<4>};
+constexpr auto kMultiply = []<int... index>(std::integer_sequence<int, index...>) {
+  return std::array{multiply<index + 1>...};
+}(std::make_integer_sequence<int, kRows>{});
 
 // Columns `first` to `end` of the result, which are those rows of W.
 void multiply_share(const View& x, const View& weight, const View& bias, const View& out, int64_t first,

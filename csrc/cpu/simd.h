@@ -48,6 +48,14 @@ VITFAST_INLINE void store(void* to, Vector value) {
   static_cast<Unaligned<Vector>*>(to)->value = value;
 }
 
+// For a loaded vector with several uses, which GCC may otherwise load again at each.
+VITFAST_INLINE Floats in_register(Floats value) {
+#if defined(VITFAST_AVX512) || defined(VITFAST_AVX2)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 // Goes through integers, so that a word which holds two bf16 values keeps its bits.
 VITFAST_INLINE Floats splat(float value) { return (Floats)(Words{} + __builtin_bit_cast(uint32_t, value)); }
 
@@ -84,13 +92,11 @@ VITFAST_INLINE uint32_t lane_bits(Ints condition) {
 #endif
 }
 
+template <int kHalf = kLanes / 2>
 VITFAST_INLINE float sum_lanes(Floats value) {
-  float lanes[kLanes];
-  store(lanes, value);
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
-  }
-  return lanes[0];
+  value += __builtin_shuffle(value, lane_indices() ^ kHalf);
+  if constexpr (kHalf > 1) return sum_lanes<kHalf / 2>(value);
+  return value[0];
 }
 
 // e^x in place, for x <= 0, to about 2e-7. Results under 2^-100 become zero, which keeps denormals out of
