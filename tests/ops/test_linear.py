@@ -50,6 +50,14 @@ def test_gradients(capability, dtype):
         assert_rounded(*pair, dtype)
 
 
+@pytest.mark.parametrize("in_hardware", [False, True])
+def test_emulated_bf16_does_not_count_as_instructions(in_hardware, monkeypatch):
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: in_hardware)
+    assert _linear._has_instructions.__wrapped__(torch.bfloat16) == in_hardware
+
+
 def test_no_rows(capability):
     assert _linear.linear(torch.randn(0, 8), torch.randn(5, 8), None).shape == (0, 5)
 

@@ -13,7 +13,7 @@ from vitfast.ops._derived import Derived
 
 # With AVX2, oneDNN beats BLAS up to about this many rows, by 1.5x at a few, and loses by 15% at many.
 _MOST_ONEDNN_ROWS = 256
-# Without 16-bit instructions, torch's products are 7x slower than in float32; widening pays from about here.
+# Without 16-bit instructions, torch's products are 3 to 7x slower; widening pays from about here.
 _FEWEST_WIDENED_ROWS = 16
 
 
@@ -128,5 +128,8 @@ def _capability() -> str | None:
 def _has_instructions(dtype: torch.dtype) -> bool:
     if dtype == torch.float32:
         return True
+    is_emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    if dtype == torch.bfloat16 and is_emulated:  # oneDNN's own answer counts emulation as support
+        return False
     query = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
     return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, query)()
