@@ -5,8 +5,8 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 SOURCES := pyproject.toml setup.py $(shell find csrc -type f)
 OLDEST := torch==2.11.* triton==3.6.* transformers==5.17.*
 
-# Two workers of two threads each, so that kernels are tested threaded; idle threads sleep instead of spinning.
-THREADS := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE
+# Two workers of one thread each. The op tests take a second thread, which sleeps when idle instead of spinning.
+THREADS := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE
 PYTEST := pytest --numprocesses 2 --dist worksteal
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)

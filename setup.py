@@ -142,7 +142,7 @@ def escaped(path: Path) -> str:
 
 def ninja_file(library: Path, cuda: Cuda | None) -> str:
     sanitize = "-fsanitize=address,undefined -fno-sanitize-recover=all" if CHECKED else ""
-    kernel_flags = f"-O1 -g1 {sanitize}" if CHECKED else "-O3"
+    kernel_flags = f"-Og -g1 {sanitize}" if CHECKED else "-O3"
     binding_flags = "-O0 -DVITFAST_EMULATED" if CHECKED else "-O1"
     includes = shlex.join(f"-I{path}" for path in (CSRC, pybind11_headers(), sysconfig.get_path("include")))
     cxx = f"{COMPILER} {COMMON} {includes}"
@@ -157,7 +157,9 @@ def ninja_file(library: Path, cuda: Cuda | None) -> str:
         ]
         add("cuda", "cuda/*.cu", shlex.join([*cuda.command, *targets]))
         binding_flags += f" '-DVITFAST_CUDA_ARCHITECTURES=\"{' '.join(cuda.architectures)}\"'"
-    add("bindings", "bindings/*.cpp", f"{cxx} {binding_flags}")
+    # One translation unit, because most of each file's time goes into pybind11's headers.
+    *others, last = sorted(CSRC.glob("bindings/*.cpp"))
+    objects["bindings.o"] = last, f"{cxx} {binding_flags} {shlex.join(f'-include{path}' for path in others)}"
     for name, flags in instruction_sets().items():
         add(name, "cpu/*.cpp", f"{cxx} {kernel_flags} {flags} -DVITFAST_ISA={name}")
 
