@@ -1,4 +1,6 @@
+import os
 import re
+from contextlib import redirect_stdout
 
 from vitfast import _C
 from vitfast.cli import main
@@ -26,3 +28,11 @@ def test_selftest_fails_a_broken_kernel_and_only_that(capsys, monkeypatch):
     verdicts = re.findall(r"^(ok|FAILED) +(\w+)", capsys.readouterr().out, re.MULTILINE)
     assert {op for verdict, op in verdicts if verdict == "FAILED"} == {"add_layer_norm"}
     assert {"attention", "patch_embed"} <= {op for verdict, op in verdicts if verdict == "ok"}
+
+
+def test_a_closed_pipe_ends_a_command_quietly(capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, redirect_stdout(pipe):
+        assert main(["info"]) == 141
+    assert not capsys.readouterr().err

@@ -1,5 +1,6 @@
 """The `vitfast` command. Each module has `add_command`, and imports its models only when it runs."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -21,7 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_command(commands)
     args = parser.parse_args(argv)
     try:
-        return args.run(args) or 0
+        status = args.run(args) or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        return 141
     except (OSError, ValueError, MissingExtraError) as error:  # how the library reports a user's mistake
         print("vitfast:", *str(error).split(), file=sys.stderr)
         return 1
