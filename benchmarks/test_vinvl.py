@@ -15,13 +15,10 @@ from benchmarks.plain_detector import PlainDetector
 from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu
 from tests.support.detectors import NARROW, random_detector
 from vitfast._bench.measure import assert_agree
+from vitfast.ops._linear import _has_instructions
 from vitfast.vinvl import AttrRCNN
 
 REGIONS = 50  # as many as OSCAR+ reads
-
-
-def has_bf16_products():
-    return torch.cpu.get_capabilities().get("avx512_bf16") or torch.cpu.get_capabilities().get("bf16")
 
 
 def arithmetic(cfg, image):
@@ -41,7 +38,7 @@ def arithmetic(cfg, image):
 
 @pytest.mark.parametrize(("dtype", "reach"), [cpu(F32, 1.5), cpu(BF16, 3), gpu(F32, None), gpu(BF16, None)])
 def test_extraction(race, tiny, dtype, reach):
-    if dtype == BF16 and race.device == "cpu" and not tiny and not has_bf16_products():
+    if dtype == BF16 and race.device == "cpu" and not tiny and not _has_instructions(BF16):
         pytest.skip("this CPU has no bf16 instructions, so its bf16 products are slower than float32's")
     counts = dict.fromkeys(
         ("MODEL.ROI_HEADS.MIN_DETECTIONS_PER_IMG", "MODEL.ROI_HEADS.DETECTIONS_PER_IMG"), REGIONS

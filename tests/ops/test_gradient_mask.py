@@ -1,5 +1,4 @@
 import copy
-import functools
 
 import pytest
 import safetensors.torch
@@ -168,8 +167,7 @@ def test_prune_equals_a_stable_sort(exact_target, sizes, fractions, scale, tied,
 
 
 @pytest.mark.parametrize(("threads", "dtype"), [(1, torch.float32), (3, torch.bfloat16)], ids=str)
-def test_prune_across_chunks_and_threads(exact_target, threads, dtype, request):
-    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+def test_prune_across_chunks_and_threads(exact_target, threads, dtype):
     torch.set_num_threads(threads)
     shapes = [(200_003,), (7,), (70_000,)]
     mask, grads = half_pruned(exact_target, shapes), gradients(exact_target, shapes, dtype)
