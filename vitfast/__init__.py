@@ -3,8 +3,7 @@
 from vitfast import ops
 from vitfast._fuse import fuse
 from vitfast.nn._freeze import freeze
-from vitfast.ops._backends import FallbackWarning, backend
-from vitfast.ops._gradient_mask.mask import GradientMask
+from vitfast.ops import FallbackWarning, GradientMask, backend
 
 __all__ = ["FallbackWarning", "GradientMask", "__version__", "backend", "freeze", "fuse", "ops"]
 

@@ -16,7 +16,7 @@ from vitfast._bench.measure import Work, assert_agree, seconds
 from vitfast._bench.work import conv_cat_add, half_hidden_in_runs, projections, with_gradients
 from vitfast._extras import MissingExtraError, import_extra
 from vitfast.bert import BertForSequenceClassification
-from vitfast.ops._nms.samples import clustered_boxes
+from vitfast.ops import clustered_boxes
 from vitfast.vit import ViTForImageClassification
 
 _SECONDS_PER_ROW, _FEWEST_ROUNDS, _MOST_ROUNDS = 6, 3, 200

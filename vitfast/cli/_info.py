@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vitfast import __version__
-from vitfast.ops._backends import KERNELS, explain, extension
+from vitfast.ops import KERNELS, explain, extension
 
 
 def add_command(commands: Any) -> None:

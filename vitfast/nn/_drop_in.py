@@ -14,7 +14,7 @@ from vitfast.io._checkpoints import staged_folder
 from vitfast.nn._blocks import Block, Layer
 from vitfast.nn._encoder import Encoded, Rows
 from vitfast.nn._modules import is_hooked, is_tokenwise
-from vitfast.ops._backends import announce_fallback
+from vitfast.ops import announce_fallback
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

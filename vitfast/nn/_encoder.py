@@ -15,9 +15,7 @@ from vitfast.nn._blocks import Block, Layer
 from vitfast.nn._modules import is_tokenwise
 from vitfast.nn._packing import Packed, Padded, plan_packing, visible_keys
 from vitfast.nn._sublayers import expand, normalize, project, project_qkv, rejoin
-from vitfast.ops._attention.api import attention_with_weights
-from vitfast.ops._backends import announce_fallback, may_read_values
-from vitfast.ops._checks import autocast_dtype
+from vitfast.ops import announce_fallback, attention_with_weights, autocast_dtype, may_read_values
 from vitfast.ops._linear import Spare
 
 Rows = Literal["all", "visible", "first"] | Tensor

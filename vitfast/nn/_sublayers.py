@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from vitfast import ops
 from vitfast.nn._blocks import Branch
 from vitfast.nn._modules import FrozenLinear, is_exact_gelu, is_plain
-from vitfast.ops._checks import needs_grad
+from vitfast.ops import needs_grad
 from vitfast.ops._linear import Spare, is_ordinary, linear
 
 

@@ -1,9 +1,25 @@
-"""The fused ops. Each checks its arguments, picks a back end, and is defined by a plain-PyTorch reference."""
+"""The fused ops. Each checks its arguments, picks a back end, and is defined by a plain-PyTorch reference.
+
+`__all__` is public. The other names here are for the rest of vitfast.
+"""
 
 from vitfast.ops._add_layer_norm.api import add_layer_norm
-from vitfast.ops._attention.api import attention, attention_packed
+from vitfast.ops._attention.api import attention, attention_packed, attention_with_weights
+from vitfast.ops._backends import (
+    KERNELS,
+    FallbackWarning,
+    announce_fallback,
+    backend,
+    explain,
+    extension,
+    may_read_values,
+)
+from vitfast.ops._checks import autocast_dtype, check_number, check_tensor, needs_grad
 from vitfast.ops._gradient_mask.api import masked_grad_merge
+from vitfast.ops._gradient_mask.mask import GradientMask
 from vitfast.ops._nms.api import batched_nms, multiclass_nms, nms, nms_padded
+from vitfast.ops._nms.conventions import CONVENTIONS
+from vitfast.ops._nms.samples import clustered_boxes
 from vitfast.ops._patch_embed.api import patch_embed
 
 __all__ = [

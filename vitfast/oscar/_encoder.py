@@ -13,7 +13,7 @@ from vitfast.nn._drop_in import pool, rows_to_compute
 from vitfast.nn._encoder import Cache, Encoded, Rows, encode
 from vitfast.nn._modules import is_hooked
 from vitfast.nn._sublayers import normalize, project
-from vitfast.ops._backends import may_read_values
+from vitfast.ops import may_read_values
 from vitfast.oscar._config import required
 from vitfast.oscar._pretrained import Pretrained
 

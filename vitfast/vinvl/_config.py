@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from vitfast.ops._nms.conventions import CONVENTIONS
+from vitfast.ops import CONVENTIONS
 
 BLOCKS = {"R-50-C4": (3, 4, 6), "R-101-C4": (3, 4, 23), "R-152-C4": (3, 8, 36)}
 STRIDE = 16

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitfast.nn._modules import is_plain
-from vitfast.ops._checks import needs_grad
+from vitfast.ops import needs_grad
 from vitfast.ops._linear import linear
 
 Layer = Callable[[Tensor], Tensor]

@@ -10,7 +10,7 @@ from vitfast import ops
 from vitfast.nn._blocks import Block, Branch, Layer
 from vitfast.nn._encoder import encode
 from vitfast.nn._modules import is_plain
-from vitfast.ops._checks import check_tensor
+from vitfast.ops import check_tensor
 
 _FEWEST_PATCHES = 17
 

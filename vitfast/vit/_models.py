@@ -21,7 +21,7 @@ from vitfast.nn._drop_in import (
 from vitfast.nn._encoder import Rows, attention_mask_4d, encode
 from vitfast.nn._modules import is_plain
 from vitfast.nn._sublayers import embed_patches
-from vitfast.ops._checks import check_tensor
+from vitfast.ops import check_tensor
 
 
 class ViTModel(DropIn, original.ViTModel):

@@ -12,7 +12,7 @@ from vitfast.nn._blocks import Block, Branch, Layer
 from vitfast.nn._encoder import Rows, encode
 from vitfast.nn._modules import is_plain
 from vitfast.nn._sublayers import embed_patches
-from vitfast.ops._backends import announce_fallback
+from vitfast.ops import announce_fallback
 
 _ATTENTION_VARIANTS = {"q_norm": "qk_norm", "k_norm": "qk_norm", "norm": "scale_attn_norm", "gate": "a gate"}
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vitfast.bert import BertModel
-from vitfast.ops._checks import check_number, check_tensor
+from vitfast.ops import check_number, check_tensor
 
 UNLABELLED = -100
 

@@ -12,8 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from vitfast.ops._checks import check_number
-from vitfast.ops._gradient_mask.mask import GradientMask
+from vitfast.ops import GradientMask, check_number
 
 
 class IterativeMasking:

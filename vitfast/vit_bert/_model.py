@@ -14,7 +14,7 @@ from transformers.utils import ModelOutput, can_return_tuple
 
 from vitfast.nn._drop_in import DropIn, output_options
 from vitfast.nn._encoder import Rows, attention_mask_4d
-from vitfast.ops._checks import check_tensor
+from vitfast.ops import check_tensor
 from vitfast.vit_bert._config import ViTBertConfig, check_config, check_multiple
 from vitfast.vit_bert._distillation import UNLABELLED, cross_entropy
 from vitfast.vit_bert._from_bert import copy_bert, load_bert

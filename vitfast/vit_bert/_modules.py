@@ -11,7 +11,7 @@ from vitfast.nn._blocks import Block, Branch, _checkpoint_of
 from vitfast.nn._encoder import Encoded, encode
 from vitfast.nn._modules import is_plain
 from vitfast.nn._sublayers import embed_patches
-from vitfast.ops._checks import check_tensor
+from vitfast.ops import check_tensor
 from vitfast.vit_bert._config import ViTBertConfig
 
 

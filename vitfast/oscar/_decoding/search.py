@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vitfast.ops._backends import may_read_values
+from vitfast.ops import may_read_values
 from vitfast.oscar._decoding.steps import Step
 from vitfast.oscar._losses import widened
 

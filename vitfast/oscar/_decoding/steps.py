@@ -15,7 +15,7 @@ from vitfast.nn._blocks import Block
 from vitfast.nn._encoder import encode
 from vitfast.nn._modules import is_hooked
 from vitfast.nn._sublayers import project
-from vitfast.ops._backends import announce_fallback, may_read_values
+from vitfast.ops import announce_fallback, may_read_values
 
 Step = Callable[[Tensor, Tensor], Tensor]
 
