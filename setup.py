@@ -23,7 +23,9 @@ COMMON = (
 
 AVX2 = "-mavx2 -mfma -mbmi2 -mpopcnt"
 # GCC 12 takes the placeholder operands in its own AVX-512 headers for uninitialised variables.
-AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -Wno-maybe-uninitialized -Wno-uninitialized"
+# Clang knows only the second of these options, and GCC passes over the third.
+QUIET = "-Wno-maybe-uninitialized -Wno-uninitialized -Wno-unknown-warning-option"
+AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl {QUIET}"
 AVX512_BF16 = f"{AVX512} -mavx512bf16"
 
 # The test suite's build: sanitizers on, and the AVX-512 kernels lowered to AVX2 so that they run anywhere.

@@ -25,7 +25,8 @@ struct Bf16Words {
   static Matrix pair_columns(Matrix values, int64_t rows, int64_t columns, Matrix words) {
     for (int64_t row = 0; row < rows; ++row) {
       auto* halves = reinterpret_cast<uint16_t*>(words[row]);
-      for (int64_t i = 0; i < columns; i += kLanes) store(halves + i, to_bf16(load(values[row] + i)));
+      for (int64_t i = 0; i < columns; i += kLanes)
+        store(halves + i, to_bf16_flushing(load(values[row] + i)));
       if (columns % 2) halves[columns] = 0;
     }
     return words;

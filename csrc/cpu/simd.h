@@ -92,9 +92,24 @@ VITFAST_INLINE uint32_t lane_bits(Ints condition) {
 #endif
 }
 
+// Lane i of the result is lane `Source{}(i)` of `a` followed by `b`.
+template <class Source, int... lane>
+VITFAST_INLINE Floats shuffle(Floats a, Floats b, Source, std::integer_sequence<int, lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Source{}(lane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{Source{}(lane)...});
+#endif
+}
+
+template <class Source>
+VITFAST_INLINE Floats shuffle(Floats a, Floats b, Source source) {
+  return shuffle(a, b, source, std::make_integer_sequence<int, kLanes>{});
+}
+
 template <int kHalf = kLanes / 2>
 VITFAST_INLINE float sum_lanes(Floats value) {
-  value += __builtin_shuffle(value, lane_indices() ^ kHalf);
+  value += shuffle(value, value, [](int lane) { return lane ^ kHalf; });
   if constexpr (kHalf > 1) return sum_lanes<kHalf / 2>(value);
   return value[0];
 }
@@ -136,12 +151,34 @@ VITFAST_INLINE Floats round_to_bf16(Floats value) {
   return (Floats)(value == value ? rounded : Words{} + 0x7FC00000);
 }
 
-VITFAST_INLINE Halves to_bf16(Floats value) {
+VITFAST_INLINE Floats flush_subnormals(Floats value) {
+  const Words bits = (Words)value;
+  return (Floats)((bits & 0x7F800000) == 0 ? bits & 0x80000000 : bits);
+}
+
+VITFAST_INLINE bool has_subnormals(Floats value) {
+#ifdef VITFAST_AVX512
+  return _mm512_fpclass_ps_mask(value, 0x20);
+#else
+  return lane_bits((Words)flush_subnormals(value) != (Words)value);
+#endif
+}
+
+// The AVX-512 BF16 conversion, which turns a subnormal into zero. It suits `dot_bf16`, which does so too.
+VITFAST_INLINE Halves to_bf16_flushing(Floats value) {
 #ifdef __AVX512BF16__
   return (Halves)_mm512_cvtneps_pbh(value);
 #else
-  return __builtin_convertvector((Words)round_to_bf16(value) >> 16, Halves);
+  return __builtin_convertvector((Words)round_to_bf16(flush_subnormals(value)) >> 16, Halves);
 #endif
+}
+
+// Rounds as torch does, subnormals included.
+VITFAST_INLINE Halves to_bf16(Floats value) {
+  if (kIsa == Isa::avx512_bf16 && !has_subnormals(value)) [[likely]] {
+    return to_bf16_flushing(value);
+  }
+  return __builtin_convertvector((Words)round_to_bf16(value) >> 16, Halves);
 }
 
 VITFAST_INLINE Floats from_fp16(Halves value) {
@@ -161,32 +198,35 @@ VITFAST_INLINE Halves to_fp16(Floats value) {
                                  Halves);
 }
 
-// Each word of the result holds one bf16 from `low` and one from `high`.
+// An operand of `dot_bf16`: each word holds one bf16 from `low` and one from `high`.
 VITFAST_INLINE Floats interleave_bf16(Floats low, Floats high) {
-  return (Floats)(((Words)from_bf16(to_bf16(low)) >> 16) | (Words)from_bf16(to_bf16(high)));
+  return (Floats)(((Words)from_bf16(to_bf16_flushing(low)) >> 16) | (Words)from_bf16(to_bf16_flushing(high)));
 }
 
-// sum + the dot products of the bf16 pairs in each word of `a` and `b`.
+// sum + the dot products of the bf16 pairs in each word of `a` and `b`. As in the instruction, the upper
+// pair is added first, and any subnormal operand or sum counts as zero.
 VITFAST_INLINE Floats dot_bf16(Floats a, Floats b, Floats sum) {
 #ifdef __AVX512BF16__
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #else
-  sum = fma((Floats)((Words)a & 0xFFFF0000), (Floats)((Words)b & 0xFFFF0000), sum);
-  return fma((Floats)((Words)a << 16), (Floats)((Words)b << 16), sum);
+  sum = flush_subnormals(sum);
+  for (const int shift : {0, 16}) {
+    const Floats x = (Floats)((Words)a << shift & 0xFFFF0000), y = (Floats)((Words)b << shift & 0xFFFF0000);
+    sum = flush_subnormals(fma(flush_subnormals(x), flush_subnormals(y), sum));
+  }
+  return sum;
 #endif
 }
 
 // Transposes kLanes x kLanes words: swaps the off-diagonal blocks of each size in turn.
 template <int kBlock = kLanes / 2>
 VITFAST_INLINE void transpose_lanes(Floats (&rows)[kLanes]) {
-  const Ints lane = lane_indices();
-  const Ints upper = (lane & kBlock) ? lane + (kLanes - kBlock) : lane;
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) {
     if (i & kBlock) continue;
     const Floats a = rows[i], b = rows[i + kBlock];
-    rows[i] = __builtin_shuffle(a, b, upper);
-    rows[i + kBlock] = __builtin_shuffle(a, b, upper + kBlock);
+    rows[i] = shuffle(a, b, [](int lane) { return lane & kBlock ? kLanes + lane - kBlock : lane; });
+    rows[i + kBlock] = shuffle(a, b, [](int lane) { return lane & kBlock ? kLanes + lane : lane + kBlock; });
   }
   if constexpr (kBlock > 1) transpose_lanes<kBlock / 2>(rows);
 }
