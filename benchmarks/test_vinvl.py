@@ -15,7 +15,7 @@ from benchmarks.plain_detector import PlainDetector
 from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu
 from tests.support.detectors import NARROW, random_detector
 from vitfast._bench.measure import assert_agree
-from vitfast.ops._linear import _has_instructions
+from vitfast.ops._ladder import _has_instructions
 from vitfast.vinvl import AttrRCNN
 
 REGIONS = 50  # as many as OSCAR+ reads

@@ -16,7 +16,7 @@ from vitfast.nn._modules import is_tokenwise
 from vitfast.nn._packing import Packed, Padded, plan_packing, visible_keys
 from vitfast.nn._sublayers import expand, normalize, project, project_qkv, rejoin
 from vitfast.ops import announce_fallback, attention_with_weights, autocast_dtype, may_read_values
-from vitfast.ops._linear import Spare
+from vitfast.ops._ladder import Spare
 
 Rows = Literal["all", "visible", "first"] | Tensor
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vitfast.ops._derived import Derived
-from vitfast.ops._linear import linear
+from vitfast.ops._ladder import linear
 
 Kind = TypeVar("Kind", bound=nn.Module)
 

@@ -10,7 +10,7 @@ from vitfast import ops
 from vitfast.nn._blocks import Branch
 from vitfast.nn._modules import FrozenLinear, is_exact_gelu, is_plain
 from vitfast.ops import needs_grad
-from vitfast.ops._linear import Spare, is_ordinary, linear
+from vitfast.ops._ladder import Spare, is_ordinary, linear
 
 
 def project(module: nn.Module, x: Tensor) -> Tensor:

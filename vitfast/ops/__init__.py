@@ -17,16 +17,21 @@ from vitfast.ops._backends import (
 from vitfast.ops._checks import autocast_dtype, check_number, check_tensor, needs_grad
 from vitfast.ops._gradient_mask.api import masked_grad_merge
 from vitfast.ops._gradient_mask.mask import GradientMask
+from vitfast.ops._linear.api import linear
+from vitfast.ops._linear.packed import PRECISIONS, PackedWeight
+from vitfast.ops._native_encoder import Dense, NativeEncoder, NativeLayer, Norm
 from vitfast.ops._nms.api import batched_nms, multiclass_nms, nms, nms_padded
 from vitfast.ops._nms.conventions import CONVENTIONS
 from vitfast.ops._nms.samples import clustered_boxes
 from vitfast.ops._patch_embed.api import patch_embed
 
 __all__ = [
+    "PackedWeight",
     "add_layer_norm",
     "attention",
     "attention_packed",
     "batched_nms",
+    "linear",
     "masked_grad_merge",
     "multiclass_nms",
     "nms",

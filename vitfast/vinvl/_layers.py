@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from vitfast.nn._modules import is_plain
 from vitfast.ops import needs_grad
-from vitfast.ops._linear import linear
+from vitfast.ops._ladder import linear
 
 Layer = Callable[[Tensor], Tensor]
 
