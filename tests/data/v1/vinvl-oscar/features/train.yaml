@@ -1,0 +1,3 @@
+caption: ../captions.json
+feature: train.feature.tsv
+label: train.label.tsv
