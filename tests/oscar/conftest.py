@@ -26,7 +26,7 @@ def oscar(files, capsys):
 
     def run(line, fails=False):
         capsys.readouterr()
-        status = main(["oscar", *line.split(), "--device", "cpu"])
+        status = main(["oscar", *line.split()])
         out, err = capsys.readouterr()
         assert status == fails, err
         return err.splitlines()[-1] if fails else json.loads(out or "null")

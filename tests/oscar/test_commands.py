@@ -57,7 +57,7 @@ def test_defaults_are_the_published_recipes(oscar, monkeypatch, command, width, 
 
 def test_a_resumed_run_equals_an_unbroken_one(oscar, monkeypatch):
     line = "finetune caption --model start --from-scratch --train train.yaml --steps 6 --batch-size 8"
-    line += " --save-every 2 --set drop_worst_after=3 --gradient-checkpointing"
+    line += " --save-every 2 --set drop_worst_after=3 --gradient-checkpointing --device cpu"  # to the bit
     oscar(f"{line} --out whole")
     with monkeypatch.context() as patch:
         losses = Training.losses
@@ -134,7 +134,7 @@ def test_retrieval_among_listed_candidates_and_on_two_ranks(oscar):
     recalls = oscar(f"{line.replace('predict', 'evaluate')} --candidates top.pt")
     assert list(recalls.items())[1:] == [("image_to_text_R@5", 1), ("image_to_text_R@10", 1)]
 
-    oscar(f"{line} --out one.json")
+    oscar(f"{line} --out one.json --device cpu")
     with socket.create_server(("127.0.0.1", 0)) as free:
         world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
     world |= {"PYTHONPATH": str(Path(library.__file__).parents[2]), "OMP_NUM_THREADS": "1"}

@@ -94,6 +94,16 @@ def test_caption_loss_is_a_smoothed_divergence_that_comes_to_drop_its_worst_rows
         assert_same_loss(model, loss, rows.sort().values[:kept].mean())
 
 
+def test_a_wrong_number_of_masked_ids_does_not_pass(main_target):
+    model, marked = tiny_model(oscar.BertForImageCaptioning), F.one_hot(torch.tensor([1, 2, 3]), 10)
+    batch = to_device(caption_batch() | {"masked_pos": marked}, main_target.device)
+    ids = torch.tensor([[5, 6], [7, 0], [8, 0]])
+    with pytest.raises(ValueError, match="marks 3 tokens, but masked_ids has 4"):
+        model.to(main_target.device)(**batch, masked_ids=ids)
+    if batch["input_ids"].is_cuda:
+        assert model(**batch, masked_ids=ids.cuda())[0].isnan()
+
+
 def test_layers_are_given_no_padding(monkeypatch):
     seen, expand = [], _encoder.expand
     monkeypatch.setattr(

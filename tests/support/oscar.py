@@ -53,7 +53,7 @@ def caption_batch(slots=7):
 def on_transformers(encoder):
     """A function with `encoder`'s parameters that does what the original does, on every padded position."""
     config = transformers.BertConfig(**encoder.config.to_dict(), attn_implementation="eager")
-    bert = transformers.BertModel(config).eval()
+    bert = transformers.BertModel(config).to(encoder.img_embedding.weight.device).eval()  # with its buffers
     for name, _ in list(bert.named_parameters()):
         owner, _, attribute = name.rpartition(".")
         setattr(bert.get_submodule(owner), attribute, encoder.get_parameter(name))

@@ -3,6 +3,7 @@
 import itertools
 import json
 import pickle
+import re
 import shutil
 
 import pytest
@@ -104,6 +105,21 @@ def test_match(vitfast, models, detector, photos):
     lines = vitfast("match", path, *texts, "--model", models / "retrieval", "--detector", detector).out
     ranked = [line.split("%")[1].strip() for line in lines.splitlines()]
     assert ranked == sorted(texts, key=dict(found).get, reverse=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("command", "model", "texts"),
+    [("caption", "caption", []), ("ask", "vqa", ["a b"]), ("match", "retrieval", ["a b", "c d e"])],
+)
+def test_a_gpu_gives_the_same_scores(vitfast, models, detector, photos, command, model, texts):
+    line = command, photos / "photo_001.png", *texts, "--model", models / model, "--detector", detector
+    found, expected = (
+        [float(x) for x in re.findall(r'"score": (\S+)', vitfast(*line, "--json", "--device", device).out)]
+        for device in ("cuda", "cpu")
+    )
+    assert expected
+    assert found == pytest.approx(expected, abs=2e-3)
 
 
 def test_the_originals_checkpoints_get_filter_mode_1(models, detector, tmp_path):

@@ -168,7 +168,7 @@ def test_a_detector_learns_shapes_and_then_colours(scenes, tmp_path, capsys):
 
 
 def test_a_resumed_run_equals_an_unbroken_one(scenes, tmp_path, monkeypatch):
-    options, step = ("--steps", 4, "--save-every", 2), Detection.step
+    options, step = ("--steps", 4, "--save-every", 2, "--device", "cpu"), Detection.step
 
     def interrupted(task, batches, run):
         if run.step == 3:
@@ -183,6 +183,18 @@ def test_a_resumed_run_equals_an_unbroken_one(scenes, tmp_path, monkeypatch):
     assert train(scenes, tmp_path / "broken", *options, "--resume") == 0
     weights = [load_file(tmp_path / name / "model.safetensors") for name in ("whole", "broken")]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_training_scoring_and_extraction_on_a_gpu(scenes, tmp_path, capsys, dtype):
+    test, device = (scenes / "test.json", scenes / "test"), ("--device", "cuda", "--dtype", dtype)
+    assert train(scenes, out := tmp_path / "detector", "--steps", 3, "--attributes", *device) == 0
+    capsys.readouterr()
+    assert vinvl("evaluate", *test, "--detector", out, *device) == 0
+    assert all(0 <= score <= 1 for score in json.loads(capsys.readouterr().out).values())
+    assert main(["extract", *map(str, (test[1], "--detector", out, "--out", tmp_path, *device))]) == 0
+    assert json.loads((tmp_path / "test.extract.json").read_text())["rows"] == 20
 
 
 def test_scores_count_only_known_classes_and_forgive_crowds(photos, tmp_path):

@@ -12,7 +12,7 @@ from vitfast.nn._packing import picked
 from vitfast.nn._sublayers import project
 from vitfast.oscar._decoding.generate import Generation
 from vitfast.oscar._encoder import BertImgModel, layer_config
-from vitfast.oscar._losses import IGNORED, CaptionLoss, token_loss, widened
+from vitfast.oscar._losses import IGNORED, CaptionLoss, caption_loss, token_loss, widened
 from vitfast.oscar._pretrained import Pretrained
 
 
@@ -135,12 +135,7 @@ class BertForImageCaptioning(Generation, _LanguageModel):
 
         if masked_ids is None or masked_pos.shape != input_ids.shape:
             raise ValueError("is_training needs masked_ids, and a masked_pos of the shape of input_ids")
-        targets = masked_ids[
-            masked_ids != 0
-        ]  # before the encoder, while waiting for the device costs nothing
         rows = F.pad(masked_pos == 1, (0, 0 if img_feats is None else img_feats.shape[1]))
         marked, _, *extras = self.bert(*inputs, encoder_history_states, _rows=rows)
-        if len(marked) != len(targets):
-            raise ValueError(f"masked_pos marks {len(marked)} tokens, but masked_ids has {len(targets)}")
         logits = self.cls(marked)
-        return self.loss(logits, targets), logits, *extras
+        return caption_loss(self.loss, logits, masked_ids), logits, *extras

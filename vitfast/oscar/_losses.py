@@ -62,3 +62,18 @@ class CaptionLoss(nn.Module):
             count = max(1, int(len(losses) * (1 - self.drop_worst_ratio)))
             losses = losses.topk(count, largest=False).values
         return losses.sum() / max(1, len(losses))
+
+
+def caption_loss(loss: nn.Module, logits: Tensor, masked_ids: Tensor) -> Tensor:
+    """`loss` against the ids that are not 0, one for each row of `logits`, with no wait for the device.
+
+    Ids on a GPU cannot be counted without one, so there a wrong number of them gives NaN and no error.
+    """
+    ids = masked_ids.flatten()
+    count = ids.count_nonzero()
+    if len(ids) < len(logits) or (ids.is_cpu and count != len(logits)):
+        raise ValueError(f"masked_pos marks {len(logits)} tokens, but masked_ids has {count}")
+    targets = ids[torch.nonzero_static(ids, size=len(logits)).squeeze(1)]
+    if not ids.is_cpu:
+        return loss(logits, targets).masked_fill(count != len(logits), math.nan)
+    return loss(logits, targets.to(logits.device, non_blocking=True))

@@ -20,6 +20,7 @@ from vitfast.oscar._tasks.split import Split, Training, write_predictions
 from vitfast.training import Run
 
 _CIDER_WORDS = "coco-train-words.p"
+_ON_HOST = "attention_mask", "masked_pos", "masked_ids"  # counted there, so that a pass never waits for a GPU
 
 
 class Captions(Split):
@@ -90,6 +91,13 @@ class Captions(Split):
 
 class Captioning(Training):
     """The loss counts its calls to know when to drop its worst rows, so a checkpoint keeps the count."""
+
+    def collate(self, examples: list[Any]) -> Any:
+        batch = super().collate(examples)
+        return batch | {name: batch[name].numpy() for name in _ON_HOST}  # the loop moves only tensors
+
+    def losses(self, batch: Example) -> Mapping[str, Tensor]:
+        return super().losses(batch | {name: torch.from_numpy(batch[name]) for name in _ON_HOST})
 
     def state_dict(self) -> dict[str, Any]:
         return {"loss_calls": self.model.loss.iter}
