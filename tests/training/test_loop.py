@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from vitfast.training import DivergedError, Run, Settings, Task, train
+from vitfast.training import DivergedError, Run, Settings, Task, fingerprint, train
 from vitfast.training._checkpoint import checkpoints, load_checkpoint, save_checkpoint
 
 
@@ -85,6 +85,28 @@ def test_a_run_is_neither_overwritten_nor_resumed_as_another(tmp_path):
         fit(Regression(), out=tmp_path)
     with pytest.raises(ValueError, match="seed was 0, not 1"):
         fit(Regression(), out=tmp_path, resume=True, seed=1)
+
+
+def test_a_second_run_into_one_folder_is_refused_while_the_first_lasts(tmp_path):
+    def second_run(loss):
+        with pytest.raises(ValueError, match="another run is writing"):
+            fit(Regression(), out=tmp_path, resume=True)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(Regression(spoil=second_run), out=tmp_path, save_every=1)
+    fit(resumed := Regression(), out=tmp_path, resume=True)
+    assert len(resumed.seen) == 12
+
+
+def test_a_fingerprint_follows_content_and_not_place(tmp_path):
+    for name, content in (("a", "one"), ("b", "one"), ("c", "two")):
+        (tmp_path / name).write_text(content)
+    assert fingerprint(tmp_path / "a") == fingerprint(tmp_path / "b") != fingerprint(tmp_path / "c")
+    model = Regression().model.bfloat16()
+    assert fingerprint(model) == fingerprint(Regression().model.bfloat16())
+    model[2].bias.data += 1
+    assert fingerprint(model) != fingerprint(Regression().model.bfloat16())
 
 
 def test_a_folder_with_another_model_is_left_alone(tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from vitfast.cli._options import add_device_options, positive, printable
-from vitfast.io._images import find_images, open_image
+from vitfast.io import find_images, open_image
 
 
 def add_command(commands: Any) -> None:

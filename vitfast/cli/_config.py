@@ -1,20 +1,13 @@
 """`--config FILE`: a command's options, from TOML, YAML or JSON."""
 
 import argparse
-import json
 import sys
-import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-import yaml
+from vitfast.io import read_settings
 
-_READERS: dict[str, Any] = {
-    ".toml": tomllib.loads,
-    ".json": json.loads,
-    ".yaml": yaml.safe_load,
-    ".yml": yaml.safe_load,
-}
+_SYNTAXES = {".toml": "toml", ".json": "json", ".yaml": "yaml", ".yml": "yaml"}
 
 
 def add_config_option(parser: argparse.ArgumentParser) -> None:
@@ -35,13 +28,17 @@ class Parser(argparse.ArgumentParser):
                 args = [*self._flags(Path(path)), f"--config={path}", *args]  # which ends a list of values
         return super().parse_known_args(args, namespace)
 
+    def error(self, message: str) -> NoReturn:
+        """One line, where argparse would bury it under the usage of every option."""
+        self.exit(2, f"{self.prog}: {' '.join(message.split()):.500} (see --help)\n")
+
     def _flags(self, path: Path) -> list[str]:
-        if (read := _READERS.get(path.suffix.lower())) is None:
-            self.error(f"{path}: the name of a config file must end in {', '.join(_READERS)}")
+        if (syntax := _SYNTAXES.get(path.suffix.lower())) is None:
+            self.error(f"{path}: the name of a config file must end in {', '.join(_SYNTAXES)}")
         try:
-            options = read(path.read_text(encoding="utf-8-sig"))
-        except (OSError, ValueError, yaml.YAMLError) as error:
-            self.error(f"{path}: {error}")
+            options = read_settings(path, syntax)
+        except (OSError, ValueError) as error:
+            self.error(str(error))
         if not isinstance(options, dict):
             self.error(f"{path}: expected option names, each with its value")
         flags = []

@@ -1,14 +1,39 @@
 """Options and output that several commands share."""
 
 import argparse
+import json
+from typing import Any
 
 import torch
 
+from vitfast.io import COUNT
 
-def positive(text: str) -> int:
-    if (value := int(text)) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, not {value}")
-    return value
+positive = COUNT
+
+
+def add_precision_option(parser: argparse.ArgumentParser) -> None:
+    """For `vitfast.freeze`."""
+    parser.add_argument(
+        "--precision", choices=("bfloat16", "int8"), help="of the dense products: faster, and less exact"
+    )
+
+
+def add_fields_option(parser: Any) -> None:
+    """`--set`, whose value is a list of (field, value)."""
+    details: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "FIELD=VALUE"}
+    parser.add_argument("--set", type=_field, help="change fields of the model's config.json", **details)
+
+
+def _field(text: str) -> tuple[str, Any]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected FIELD=VALUE, not {text!r:.80}")
+    try:
+        return name, json.loads(value.lower() if value.isalpha() else value)
+    except ValueError:
+        return name, value
+    except RecursionError:
+        raise argparse.ArgumentTypeError(f"the value of {name} is nested too deep") from None
 
 
 def add_device_options(parser: argparse.ArgumentParser) -> None:

@@ -2,27 +2,29 @@
 
 import argparse
 import dataclasses
+import os
 from typing import Any
 
 from vitfast.cli._config import add_config_option
-from vitfast.cli._options import add_device_options, positive
-from vitfast.training import Settings
+from vitfast.cli._options import add_device_options
+from vitfast.io import limits_of
+from vitfast.training import Settings, check_free
 
-_OPTIONS: dict[str, tuple[Any, str]] = {
-    "steps": (positive, "optimizer steps; wins over --epochs"),
-    "epochs": (float, "passes over the data"),
-    "batch_size": (positive, "examples a step, over all ranks and accumulated passes"),
-    "accumulate": (positive, "passes that each rank splits its share of a batch into"),
-    "lr": (float, "peak learning rate"),
-    "weight_decay": (float, "weight decay"),
-    "warmup": (float, "warm-up steps; below 1, a share of all steps"),
-    "clip": (float, "largest gradient norm; 0 for no limit"),
-    "seed": (int, "seed of new weights, the data's order and dropout"),
-    "workers": (int, "data-loading processes of each rank"),
-    "save_every": (positive, "steps between checkpoints"),
-    "keep": (positive, "checkpoints to keep"),
-    "eval_every": (int, "steps between evaluations; 0 for the end only"),
-    "log_every": (positive, "steps between TensorBoard points"),
+_OPTIONS = {
+    "steps": "optimizer steps; wins over --epochs",
+    "epochs": "passes over the data",
+    "batch_size": "examples a step, over all ranks and accumulated passes",
+    "accumulate": "passes that each rank splits its share of a batch into",
+    "lr": "peak learning rate",
+    "weight_decay": "weight decay",
+    "warmup": "warm-up steps; below 1, a share of all steps",
+    "clip": "largest gradient norm; 0 for no limit",
+    "seed": "seed of new weights, the data's order and dropout",
+    "workers": "data-loading processes of each rank",
+    "save_every": "steps between checkpoints",
+    "keep": "checkpoints to keep",
+    "eval_every": "steps between evaluations; 0 for the end only",
+    "log_every": "steps between TensorBoard points",
 }
 
 
@@ -45,6 +47,8 @@ def settings_from(args: argparse.Namespace, **recipe: Any) -> Settings:
     recipe = {**getattr(args, "default_length", {}), **recipe}
     if "epochs" in given:
         recipe.pop("steps", None)
+    if "out" in given and os.environ.get("RANK", "0") == "0":
+        check_free(given["out"])
     return Settings(**{**recipe, **given})
 
 
@@ -52,7 +56,7 @@ def _add(parser: argparse.ArgumentParser, group: Any, names: list[str], defaults
     length = {name: defaults[name] for name in ("steps", "epochs") if defaults.get(name) is not None}
     parser.set_defaults(default_length=length)
     for name in names:
-        kind, text = _OPTIONS[name]
+        kind, text = limits_of(Settings)[name], _OPTIONS[name]
         default = defaults.get(name, None if name == "epochs" and length else getattr(Settings, name))
         group.add_argument(
             "--" + name.replace("_", "-"),

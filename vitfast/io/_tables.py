@@ -5,9 +5,11 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from vitfast.io._checkpoints import staged_folder
 
 LONGEST_LINE = 2**24
 
@@ -60,6 +62,20 @@ def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
                 yield line
     except UnicodeDecodeError as error:
         raise ValueError(f"{path}: not UTF-8 text ({error.reason}); save it as UTF-8") from error
+
+
+def write_csv(path: str | os.PathLike[str], rows: Iterable[Iterable[object]], separator: str = ",") -> None:
+    """Written whole or not at all. A text that a spreadsheet would run as a formula gets an apostrophe."""
+
+    def inert(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
+
+    path = Path(path)
+    with (
+        staged_folder(path.parent) as stage,
+        open(stage / path.name, "w", encoding="utf-8", errors="replace", newline="") as file,
+    ):
+        csv.writer(file, delimiter=separator, lineterminator="\n").writerows(map(inert, row) for row in rows)
 
 
 def _plain(name: str) -> str:

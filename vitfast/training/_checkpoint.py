@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vitfast.io._checkpoints import STAGE_PREFIX, staged_folder
+from vitfast.io import STAGE_PREFIX, staged_folder
 
 FORMAT, VERSION = "vitfast-training-state", 1
 

@@ -15,10 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vitfast.io._checkpoints import staged_folder
+from vitfast.io import staged_folder, write_json
 from vitfast.training._checkpoint import checkpoints, load_checkpoint, remove_unfinished, save_checkpoint
+from vitfast.training._lock import claimed
 from vitfast.training._log import Log
 from vitfast.training._order import derive_seed, seed_host
+from vitfast.training._recipe import changes
 from vitfast.training._run import Run
 from vitfast.training._settings import Settings
 from vitfast.training._task import Task
@@ -29,9 +31,22 @@ class DivergedError(ValueError):
 
 
 def train(task: Task, settings: Settings) -> dict[str, float]:
-    """Train `task.model` in place, on as many ranks as were launched. Returns the last evaluation."""
-    loop = _Loop(task, Run(settings))
-    run, batches = loop.run, loop.start()
+    """Train `task.model` in place, on as many ranks as were launched.
+
+    Args:
+        task: the model, its data and its loss.
+        settings: the run's length, rate, device and folder. A folder that another run is using is refused.
+
+    Returns:
+        The last evaluation.
+    """
+    run = Run(settings)
+    with claimed(run):
+        return _train(_Loop(task, run))
+
+
+def _train(loop: "_Loop") -> dict[str, float]:
+    run, settings, batches = loop.run, loop.run.settings, loop.start()
     with closing(Log(run)) as log:
         while run.step < run.steps:
             log.start_step()
@@ -44,7 +59,7 @@ def train(task: Task, settings: Settings) -> dict[str, float]:
         log.evaluation(metrics := loop.evaluate())
     if loop.out is not None and run.rank == 0:
         with staged_folder(loop.out) as stage:
-            (stage / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
+            write_json(stage / "metrics.json", metrics)
     return metrics
 
 
@@ -73,6 +88,7 @@ class _Loop:
         if self.out is not None and run.rank == 0:
             remove_unfinished(self.out)
         batches = task.batches(run)
+        self.recipe = self._recipe()
         if state:
             self._restore(state, found[-1])
         elif run.ranks > 1:
@@ -125,7 +141,7 @@ class _Loop:
             task.save(stage)
         state = {
             "step": run.step,
-            "recipe": self._recipe(),
+            "recipe": self.recipe,
             "model": task.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "scaler": run.scaler.state_dict(),
@@ -134,9 +150,8 @@ class _Loop:
         save_checkpoint(self.out, run.step, state, run.settings.keep)
 
     def _restore(self, state: dict[str, Any], path: Path) -> None:
-        now, before = self._recipe(), state["recipe"]
-        if changes := [f"{k} was {before[k]}, not {v}" for k, v in now.items() if before.get(k, v) != v]:
-            raise ValueError(f"cannot resume from {path}: {'; '.join(changes)}")
+        if changed := changes(state["recipe"], self.recipe):
+            raise ValueError(f"cannot resume from {path}: {'; '.join(changed)}")
         try:
             self.task.model.load_state_dict(state["model"])
         except RuntimeError as error:

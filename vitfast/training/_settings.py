@@ -3,14 +3,13 @@
 import math
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 
-_AT_LEAST = {
-    **dict.fromkeys(("steps", "batch_size", "accumulate", "save_every", "keep", "log_every"), 1),
-    **dict.fromkeys(("epochs", "lr", "weight_decay", "warmup", "clip", "seed", "eval_every", "workers"), 0),
-}
+from vitfast.io import BATCH, COUNT, WORKERS, Range, check_fields
+
+_AMOUNT = Range(0, 1e9)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,27 +18,25 @@ class Settings:
 
     out: str | os.PathLike[str] | None = None  # None writes nothing
     resume: bool = False
-    steps: int | None = None  # wins over `epochs`
-    epochs: float = 1.0
-    batch_size: int = 32  # examples per optimizer step, over all ranks and accumulated passes
-    accumulate: int = 1
-    lr: float = 1e-4
-    weight_decay: float = 0.01
-    warmup: float = 0.1  # steps; below 1, a share of all steps
-    clip: float = 1.0  # 0 for none
-    seed: int = 0
+    steps: Annotated[int | None, COUNT] = None  # wins over `epochs`
+    epochs: Annotated[float, Range(0, 1e6)] = 1.0
+    batch_size: Annotated[int, BATCH] = 32  # examples a step, over all ranks and accumulated passes
+    accumulate: Annotated[int, BATCH] = 1
+    lr: Annotated[float, _AMOUNT] = 1e-4
+    weight_decay: Annotated[float, _AMOUNT] = 0.01
+    warmup: Annotated[float, _AMOUNT] = 0.1  # steps; below 1, a share of all steps
+    clip: Annotated[float, _AMOUNT] = 1.0  # 0 for none
+    seed: Annotated[int, Range(0, 2**64 - 1)] = 0
     device: torch.device | str | None = None  # None takes a GPU if there is one
     dtype: torch.dtype = torch.float32  # of autocast; parameters keep their own
-    workers: int = 0
-    save_every: int = 1000
-    keep: int = 2
-    eval_every: int = 0  # 0 evaluates at the end only
-    log_every: int = 10
+    workers: Annotated[int, WORKERS] = 0
+    save_every: Annotated[int, COUNT] = 1000
+    keep: Annotated[int, COUNT] = 2
+    eval_every: Annotated[int, Range(0, COUNT.most)] = 0  # 0 evaluates at the end only
+    log_every: Annotated[int, COUNT] = 10
 
     def __post_init__(self) -> None:
-        for name, least in _AT_LEAST.items():
-            if (value := getattr(self, name)) is not None and not least <= value < math.inf:
-                raise ValueError(f"{name} must be finite and at least {least}, not {value}")
+        check_fields(self)
         if self.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(f"dtype must be torch.float32, bfloat16 or float16, not {self.dtype!r}")
 

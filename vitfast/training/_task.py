@@ -75,7 +75,10 @@ class Task:
             self.model.save_pretrained(folder)  # type: ignore[operator]
 
     def recipe(self) -> dict[str, Any]:
-        """The task's own settings that a resumed run may not change, as JSON values."""
+        """Whatever else decides the result, and so may not change in a resumed run, as JSON values.
+
+        It is asked for once, before the first step. Give teachers and data by their `fingerprint`.
+        """
         return {}
 
     def state_dict(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from vitfast.io._checkpoints import check_source, load_complete
+from vitfast.io import check_source, load_complete
 from vitfast.vit._models import ViTForImageClassification
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from vitfast.io._checkpoints import check_source
+from vitfast.io import check_source
 
 _PROJECTIONS = {
     "query": "attention.self.query",

@@ -14,7 +14,7 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from vitfast.io._images import open_image, pictures_in
+from vitfast.io import open_image, pictures_in
 from vitfast.vit_bert._distillation import plain_name
 
 _SPLITS = {"val", "valid", "validation", "test", "dev"}

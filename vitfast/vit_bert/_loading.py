@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from vitfast.bert import BertForMaskedLM
-from vitfast.io._checkpoints import load_complete
+from vitfast.io import load_complete
 from vitfast.vit import ViTForImageClassification
 from vitfast.vit_bert._distillation import ImageTeacher, TextTeacher
 from vitfast.vit_bert._from_bert import load_config

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitfast.io._tables import NoHeaderError, Row, read_lines, read_table
+from vitfast.io import NoHeaderError, Row, read_lines, read_table
 from vitfast.vit_bert._distillation import plain_name
 
 # The texts, then the label. Pairs come first, so that half of one is never taken for a single sentence.

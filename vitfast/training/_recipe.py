@@ -1,0 +1,62 @@
+"""What decides a run's result, in a form that a checkpoint can hold and a resumed run can compare."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_PREFIX = "sha256:"
+_BLOCK, _BLOCKS = 2**16, 64
+_BOOKKEEPING = ("_name_or_path", "architectures", "dtype", "torch_dtype", "transformers_version")
+
+
+def fingerprint(*parts: Any) -> str:
+    """A short digest for `Task.recipe`, which does not depend on where anything is stored.
+
+    Args:
+        parts: modules (their weights), tensors, arrays, `Path`s of files (their content), iterators of any
+            of these, and JSON values. A file over 4 MB counts by its size and 64 evenly spread blocks.
+    """
+    digest = hashlib.sha256()
+    for piece in _pieces(iter(parts)):
+        digest.update(piece)
+    return _PREFIX + digest.hexdigest()[:16]
+
+
+def config_recipe(config: Any) -> dict[str, Any]:
+    """The fields of a model's config, for `Task.recipe`."""
+    return {f"config.{name}": value for name, value in config.to_dict().items() if name not in _BOOKKEEPING}
+
+
+def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """An entry that the checkpoint lacks is taken on trust, so that one of an earlier version resumes."""
+    return [
+        f"{name} has changed" if str(new).startswith(_PREFIX) else f"{name} was {old!s:.80}, not {new!s:.80}"
+        for name, new in now.items()
+        if (old := before.get(name, new)) != new
+    ]
+
+
+def _pieces(part: Any) -> Iterator[Any]:
+    if isinstance(part, Iterator):
+        for item in part:
+            yield from _pieces(item)
+    elif isinstance(part, nn.Module):
+        yield from _pieces(iter(part.state_dict().values()))
+    elif isinstance(part, Tensor):
+        yield part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+    elif isinstance(part, np.ndarray):
+        yield part.tobytes()
+    elif isinstance(part, Path):
+        yield b"%d" % (size := part.stat().st_size)
+        with part.open("rb") as file:
+            for start in range(0, size, max(_BLOCK, size // _BLOCKS)):
+                file.seek(start)
+                yield file.read(_BLOCK)
+    else:
+        yield json.dumps(part, sort_keys=True).encode() + b"\n"
