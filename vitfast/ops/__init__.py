@@ -4,17 +4,23 @@
 """
 
 from vitfast.ops._add_layer_norm.api import add_layer_norm
-from vitfast.ops._attention.api import attention, attention_packed, attention_with_weights
+from vitfast.ops._attention.api import (
+    attention,
+    attention_packed,
+    attention_with_weights,
+    model_attention,
+    shared_mask,
+)
 from vitfast.ops._backends import (
     KERNELS,
     FallbackWarning,
     announce_fallback,
-    backend,
     explain,
     extension,
-    may_read_values,
+    interception,
 )
 from vitfast.ops._checks import autocast_dtype, check_number, check_tensor, needs_grad
+from vitfast.ops._forcing import backend
 from vitfast.ops._gradient_mask.api import masked_grad_merge
 from vitfast.ops._gradient_mask.mask import GradientMask
 from vitfast.ops._linear.api import linear
@@ -24,6 +30,7 @@ from vitfast.ops._nms.api import batched_nms, multiclass_nms, nms, nms_padded
 from vitfast.ops._nms.conventions import CONVENTIONS
 from vitfast.ops._nms.samples import clustered_boxes
 from vitfast.ops._patch_embed.api import patch_embed
+from vitfast.ops._torch_state import may_read_values
 
 __all__ = [
     "PackedWeight",

@@ -6,15 +6,14 @@ import os
 import shutil
 import sysconfig
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-BACKENDS = ("reference", "native", "triton")
+from vitfast.ops import _torch_state
+from vitfast.ops._forcing import backend, requested  # noqa: F401
 
 # The back end that has each op's kernel, by device type.
 KERNELS = {
@@ -26,7 +25,6 @@ KERNELS = {
     "nms": {"cpu": "native", "cuda": "native"},
 }
 
-_forced: str | None = None
 _announced: set[str] = set()
 
 
@@ -34,36 +32,27 @@ class FallbackWarning(UserWarning):
     """No kernel covers a call, so the slower plain-PyTorch reference serves it."""
 
 
-@contextmanager
-def backend(name: str) -> Iterator[None]:
-    """Force every op onto "reference", "native" or "triton". An op that cannot run there raises.
-
-    The choice holds for the whole process, because autograd recomputes checkpoints on its own threads.
-    """
-    global _forced
-    if name not in BACKENDS:
-        raise ValueError(f"name must be one of {BACKENDS}, not {name!r}")
-    previous, _forced = _forced, name
-    try:
-        yield
-    finally:
-        _forced = previous
-
-
 def choose(op: str, tensor: Tensor, obstacle: str | None = None) -> str:
     """The back end for a call on `tensor`. `obstacle` says why no kernel covers the other arguments."""
     if tensor.dtype == torch.float64:
         obstacle = "no kernel takes float64"
-    return _choose(op, tensor.device.type, obstacle, _forced)
+    return _choose(op, tensor.device.type, obstacle or _torch_state.transform(), requested())
 
 
 def explain(op: str, device: str) -> tuple[str, str]:
     """The back end that an ordinary call on a type of device will use, and the reason."""
-    return _decide(op, device, None, _forced)
+    return _decide(op, device, None, requested())
 
 
 def wants_reference() -> bool:
-    return _requested(_forced) == "reference"
+    return requested() == "reference"
+
+
+def interception() -> str | None:
+    """Why a call must stay within torch's sight: None in plain eager execution, when it need not."""
+    if not _torch_state.is_eager():
+        return _torch_state.transform() or _torch_state.watcher()
+    return "the reference back end is forced" if wants_reference() else None
 
 
 def extension() -> ModuleType | None:
@@ -71,17 +60,10 @@ def extension() -> ModuleType | None:
     return None if _native_problem() else importlib.import_module("vitfast._C")
 
 
-def may_read_values(tensor: Tensor) -> bool:
-    """False where shapes must not depend on values: while compiling, tracing or capturing a CUDA graph."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or tensor.is_meta:
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
 @torch.compiler.assume_constant_result
 def _choose(op: str, device: str, obstacle: str | None, forced: str | None) -> str:
     name, reason = _decide(op, device, obstacle, forced)
-    if name == "reference" and not _requested(forced):
+    if name == "reference" and not forced:
         announce_fallback(f"{op} runs on its slower reference: {reason}")
     return name
 
@@ -94,18 +76,11 @@ def announce_fallback(message: str) -> None:
         _announced.add(message)
 
 
-def _requested(forced: str | None) -> str | None:
-    name = forced or os.environ.get("VITFAST_BACKEND")
-    if name and name not in BACKENDS:
-        raise ValueError(f"VITFAST_BACKEND must be one of {BACKENDS}, not {name!r}")
-    return name
-
-
 def _decide(op: str, device: str, obstacle: str | None, forced: str | None) -> tuple[str, str]:
-    if requested := _requested(forced):
-        if requested != "reference" and (problem := obstacle or _unavailable(op, requested, device)):
-            raise RuntimeError(f"{op} cannot run on the forced {requested} back end: {problem}")
-        return requested, "forced"
+    if forced:
+        if forced != "reference" and (problem := obstacle or _unavailable(op, forced, device)):
+            raise RuntimeError(f"{op} cannot run on the forced {forced} back end: {problem}")
+        return forced, "forced"
     if device == "meta":
         return "native", "only shapes are computed"
     if (name := KERNELS[op].get(device)) is None:

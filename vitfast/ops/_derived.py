@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vitfast.ops._backends import may_read_values
+from vitfast.ops._torch_state import may_read_values
 
 
 class Derived:

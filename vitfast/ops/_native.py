@@ -15,7 +15,7 @@ def native_dropout(seed: Tensor | None, p: float) -> Any:
     return _C.Dropout(seed, threshold(p), keep_scale(p))
 
 
-def run_beside(tensor: Tensor, kernel: Callable[..., None], *args: Any) -> None:
+def run_on_device(tensor: Tensor, kernel: Callable[..., None], *args: Any) -> None:
     """Run a kernel on the device of `tensor`: on torch's CPU threads, or on that GPU's current stream."""
     if not tensor.is_cuda:
         return kernel(*args, torch.get_num_threads())

@@ -79,6 +79,24 @@ def attention_packed(
     return _run(problem).squeeze(0).transpose(0, 1)
 
 
+def model_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """`attention`, as models call it."""
+    return attention(q, k, v, mask, dropout_p, is_causal, scale)
+
+
+def shared_mask(mask: Tensor) -> Tensor:
+    """An alias of `mask`, which the caller promises not to change while the alias lives."""
+    return mask.view_as(mask)
+
+
 def attention_with_weights(
     q: Tensor,
     k: Tensor,

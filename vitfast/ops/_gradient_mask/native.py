@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 
 from vitfast import _C
-from vitfast.ops._native import run_beside
+from vitfast.ops._native import run_on_device
 
 
 def merge(out: Tensor, text: Tensor | None, image: Tensor | None, mask: Tensor) -> None:
-    run_beside(out, _C.merge_by_bools, *_contiguous([text, image, mask]), out)
+    run_on_device(out, _C.merge_by_bools, *_contiguous([text, image, mask]), out)
 
 
 def merge_(texts: list[Tensor], images: list[Tensor | None], words: Tensor, offsets: list[int]) -> None:
     merged = [text.contiguous() for text in texts]
-    run_beside(words, _C.merge_by_words, merged, _contiguous(images), words, offsets)
+    run_on_device(words, _C.merge_by_words, merged, _contiguous(images), words, offsets)
     for text, result in zip(texts, merged, strict=True):
         if result is not text:
             text.copy_(result)
@@ -23,7 +23,7 @@ def merge_(texts: list[Tensor], images: list[Tensor | None], words: Tensor, offs
 def prune_(
     cleared: Tensor, words: Tensor, grads: list[Tensor | None], counts: list[int], quotas: list[int]
 ) -> None:
-    run_beside(words, _C.prune_words, words, _contiguous(grads), counts, quotas, cleared)
+    run_on_device(words, _C.prune_words, words, _contiguous(grads), counts, quotas, cleared)
 
 
 def _contiguous(tensors: list[Tensor | None]) -> list[Tensor | None]:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from vitfast import _C
-from vitfast.ops._native import run_beside
+from vitfast.ops._native import run_on_device
 from vitfast.ops._nms.conventions import OverlapRule
 
 
@@ -16,8 +16,8 @@ def select(
     classes: Tensor | None,
     rule: OverlapRule,
 ) -> None:
-    run_beside(boxes, _C.nms, boxes, scores.float(), valid, classes, *rule, indices, counts, None)
+    run_on_device(boxes, _C.nms, boxes, scores.float(), valid, classes, *rule, indices, counts, None)
 
 
 def mark(survived: Tensor, boxes: Tensor, scores: Tensor, valid: Tensor | None, rule: OverlapRule) -> None:
-    run_beside(boxes, _C.nms, boxes, scores.float(), valid, None, *rule, None, None, survived)
+    run_on_device(boxes, _C.nms, boxes, scores.float(), valid, None, *rule, None, None, survived)
