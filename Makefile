@@ -26,8 +26,9 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+# Rows with a target come first, and each is saved as it ends. MINUTES=20 starts no row after that.
 bench: $(VENV)/bench.stamp
-	$(BIN)/pytest benchmarks
+	env -u OMP_WAIT_POLICY $(BIN)/pytest benchmarks --benchmark-quiet $(if $(MINUTES),--minutes $(MINUTES))
 	$(BIN)/python -m benchmarks.report
 
 # Offline, and installs nothing: it runs on $(PYTHON) as that is. See docs/gpu.md.

@@ -1,4 +1,5 @@
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -6,47 +7,64 @@ import torch
 
 from benchmarks import machine
 from benchmarks.race import Race
+from benchmarks.results import Recorder
 
 RESULTS = Path(__file__).parent / "results"
+START, SUMMARY = time.monotonic(), pytest.StashKey[list[str]]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu")
     parser.addoption("--tiny", action="store_true", help="rehearse every row, the GPU's too, at a tiny size")
     parser.addoption("--results", type=Path, help="default: this machine's file in benchmarks/results")
+    parser.addoption("--minutes", type=float, help="after which no more rows are started")
+
+
+def pytest_configure(config):
+    config.stash[SUMMARY] = []
 
 
 def pytest_collection_modifyitems(config, items):
-    """A row is marked `cpu_row` or `gpu_row` if it belongs to one device."""
+    """A row is marked `cpu_row` or `gpu_row` if it belongs to one device. Those with no target come last."""
     other = "cpu_row" if config.getoption("device") == "cuda" else "gpu_row"
     if not config.getoption("tiny"):
         items[:] = [item for item in items if not item.get_closest_marker(other)]
+        items.sort(
+            key=lambda item: hasattr(item, "callspec") and item.callspec.params.get("reach", 1) is None
+        )
+
+
+def pytest_runtest_setup(item):
+    if (minutes := item.config.getoption("minutes")) and time.monotonic() - START > 60 * minutes:
+        pytest.skip(f"{minutes:g} minutes have passed")
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    for measured in config._benchmarksession.benchmarks:
-        if (row := measured.extra_info) and not config.getoption("tiny"):
-            times = ", ".join(f"{runner} {ms} ms" for runner, ms in row["ms"].items())
-            terminalreporter.write_line(
-                f"{row['ratio']:6.2f}x  {row['name']}: {times}; floor {row['floor_ms']}"
-            )
+    for line in [] if config.getoption("tiny") else config.stash[SUMMARY]:
+        terminalreporter.write_line(line)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def device(request):
     return request.config.getoption("device")
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def tiny(request):
     return request.config.getoption("tiny")
 
 
 @pytest.fixture
-def race(request, benchmark, device, tiny):
+def record(request, device, tiny):
     torch.manual_seed(0)
-    results = request.config.getoption("results")
-    if results is None and not tiny:
+    path = request.config.getoption("results")
+    if path is None and not tiny:
         words = re.findall(r"[a-z0-9]+", machine.describe(device)["hardware"].lower())
-        results = RESULTS / f"{'-'.join(words)}.json"
-    return Race(benchmark, device, tiny, results, group=request.module.__doc__.splitlines()[0].rstrip("."))
+        path = RESULTS / f"{'-'.join(words)}.json"
+    group = request.module.__doc__.splitlines()[0].rstrip(".")
+    return Recorder(path, device, group, request.config.stash[SUMMARY])
+
+
+@pytest.fixture
+def race(benchmark, device, tiny, record):
+    return Race(benchmark, device, tiny, record)

@@ -1,8 +1,14 @@
 """Measuring this machine: peak memory, and the rates that put a floor under any kernel's time."""
 
+import contextlib
 import ctypes
 import functools
+import os
 import re
+import shlex
+import subprocess
+import tempfile
+import time
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
@@ -12,6 +18,8 @@ import torch
 
 from vitfast._bench.measure import finished, seconds
 from vitfast.ops._backends import extension
+
+LONGEST_WAIT = 0.5  # seconds, for other threads to fall idle
 
 
 def with_peak_memory(work: Callable[[], Any], device: str) -> tuple[Any, int]:
@@ -36,17 +44,57 @@ def _proc_field(path: str, name: str) -> str:
     return match[1] if match else "unknown"
 
 
+def wait_until_idle() -> None:
+    """A thread pool spins for a while after its work, and would take cores from whatever is timed next."""
+    deadline = time.monotonic() + LONGEST_WAIT
+    while _running_threads() > 1 and time.monotonic() < deadline:
+        time.sleep(5e-4)
+
+
+def _running_threads() -> int:
+    count = 0
+    for status in Path("/proc/self/task").glob("*/stat"):
+        with contextlib.suppress(OSError):  # the thread has ended
+            count += status.read_text().rpartition(") ")[2].startswith("R")
+    return count
+
+
+def has_bf16_instructions() -> bool:
+    return "bf16" in _proc_field("/proc/cpuinfo", "(?:flags|Features)")
+
+
 @functools.cache
-def gemm_rate(device: str, dtype: torch.dtype) -> float:
-    """FLOP/s of torch's best large product. A processor with no bf16 instructions does best in float32."""
-    if device == "cpu" and dtype != torch.float32 and not extension().instruction_set().endswith("bf16"):
-        return gemm_rate(device, torch.float32)
-    size = 8192 if device == "cuda" else 1536
+def multiply_add_rate(device: str, dtype: torch.dtype) -> float | None:
+    """Operations a second. On a GPU, and for AMX, the best measure at hand is torch's large product.
+
+    It is None for int8 on a processor with no dot-product instruction, where the rate depends on the method.
+    """
+    if device == "cuda":
+        return _product_rate(device, dtype, 8192)
+    rates, has_amx = _instruction_rates(), "amx_bf16" in _proc_field("/proc/cpuinfo", "flags")
+    if dtype == torch.int8:
+        return None if has_amx else rates.get("int8")
+    if dtype == torch.bfloat16:  # on some processors, widening is faster than the bf16 instruction
+        return max(rates["float32"], rates.get("bfloat16", 0), has_amx and _product_rate(device, dtype, 2048))
+    return rates["float32"]
+
+
+@functools.cache
+def _instruction_rates() -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(__file__).with_name("multiply_add.cpp"), Path(folder, "multiply_add")
+        flags = ["-std=c++20", "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"]
+        subprocess.run(
+            [*shlex.split(os.environ.get("CXX", "c++")), *flags, source, "-o", program], check=True
+        )
+        threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+        lines = subprocess.check_output([program], env=os.environ | threads, text=True).splitlines()
+    return {name: float(rate) for name, rate in map(str.split, lines)}
+
+
+def _product_rate(device: str, dtype: torch.dtype, size: int) -> float:
     a, b = torch.randn(2, size, size, device=device, dtype=dtype)
-    products = [lambda: a @ b]
-    if device == "cpu" and torch.backends.mkldnn.is_available():
-        products.append(lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
-    return 2 * size**3 / min(seconds(product, device) for product in products for _ in range(6))
+    return 2 * size**3 / min(seconds(lambda: a @ b, device) for _ in range(6))
 
 
 @functools.cache

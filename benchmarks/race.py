@@ -1,29 +1,104 @@
 """One row of the results: vitfast and its peers on the same inputs, checked, warmed up and interleaved."""
 
-import datetime
-import json
-import os
+import math
 import statistics
-from dataclasses import dataclass
-from pathlib import Path
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from benchmarks import machine
+from benchmarks.results import Recorder, Row, rounded
 from vitfast._bench.measure import Work, assert_agree, finished, seconds
 
-SECONDS_PER_ROW, FEWEST_ROUNDS, MOST_ROUNDS = 4, 5, 200
-SHORTEST_SAMPLE = 2e-3  # quicker work is repeated inside a sample, so that a GPU's queue stays full
+SECONDS_PER_ROW, MOST_ROUNDS = 1.5, 200
+FEWEST_ROUNDS, SECONDS_FOR_FEWEST = 5, 8  # slower work has fewer rounds, down to two
+PATIENCE = 8  # more seconds, for a row that is within the noise of its target
+SHORTEST_SAMPLE = 3e-3  # quicker work is repeated inside a sample, so that a GPU's queue stays full
+QUICK = 0.05  # seconds a call, below which an untimed call first wakes the thread pool
+SLOW = 0.3  # seconds a call, above which the call that measures memory is also a round
+OUT_OF_THE_RUNNING = 1.3  # a peer that always took this much longer than another is timed no further
+
+
+@dataclass
+class Entry:
+    """vitfast's side of a row.
+
+    Args:
+        reach: the ratio to the fastest peer that the project aims for.
+        reach_of_floor: the share of the floor's speed that it aims for instead.
+        headline: a short label, which puts the row in the README.
+        flops, traffic: the arithmetic, and the bytes read and written, that the work cannot avoid.
+    """
+
+    name: str
+    work: Work
+    reach: float | None = None
+    reach_of_floor: float | None = None
+    headline: str | None = None
+    flops: tuple[float, torch.dtype] | None = None
+    traffic: float | None = None
+
+
+@dataclass
+class Runner:
+    work: Work
+    device: str
+    once: float = 0
+    peak_bytes: int = 0
+    samples: list[float] = field(default_factory=list)
+
+    def measure_peak(self) -> None:
+        """In the second call, so that compiling and caching are left out."""
+        machine.wait_until_idle()
+        self.once, self.peak_bytes = machine.with_peak_memory(
+            lambda: seconds(self.work, self.device), self.device
+        )
+
+    def get_ready(self) -> None:
+        machine.wait_until_idle()
+        if self.once < QUICK:
+            finished(self.work, self.device)
+
+    def sample(self) -> None:
+        repeats = math.ceil(SHORTEST_SAMPLE / (self.samples[-1] if self.samples else self.once))
+
+        def repeated() -> None:
+            for _ in range(repeats):
+                self.work()
+
+        self.samples.append(seconds(repeated, self.device) / repeats)
+
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+
+class Ratios:
+    """The fastest peer's time over ours, round by round, so that a slow spell of the machine cancels."""
+
+    def __init__(self, ours: Runner, peers: Sequence[Runner]) -> None:
+        theirs = min(peers, key=Runner.median).samples
+        values = [peer / own for peer, own in zip(theirs, ours.samples, strict=False)]
+        self.rounds = len(values)
+        quartiles = statistics.quantiles(values, method="inclusive") if self.rounds > 1 else values * 3
+        self.low, self.median, self.high = quartiles
+
+    def too_close_to(self, target: float | None) -> bool:
+        """Whether the target lies in the median's 95% interval, which is the notch of a box plot."""
+        notch = 1.58 * (self.high - self.low) / math.sqrt(self.rounds)
+        return target is not None and abs(self.median - target) < notch
 
 
 @dataclass
 class Race:
+    """A test runs one race. `benchmark` is pytest-benchmark's fixture, and gets the first entry's times."""
+
     benchmark: Any
     device: str
     tiny: bool
-    results: Path | None
-    group: str
+    recorder: Recorder
 
     def __call__(
         self,
@@ -31,89 +106,114 @@ class Race:
         ours: Work,
         peers: dict[str, Work],
         *,
-        reach: float | None = None,
-        flops: tuple[float, torch.dtype] | None = None,
-        traffic: float | None = None,
         check: Work | None = None,
         threads: int | None = None,
-    ) -> dict[str, Any]:
-        """Time `ours` beside `peers`, and record the row.
+        patience: float = PATIENCE,
+        **details: Any,
+    ) -> Row:
+        """Time `ours` beside `peers`, and record the row. `details` are the other fields of an `Entry`."""
+        entry = Entry(name, ours, **details)
+        return self.together([entry], peers, check=check, threads=threads, patience=patience)[0]
+
+    def together(
+        self,
+        entries: Sequence[Entry],
+        peers: dict[str, Work],
+        *,
+        check: Work | None = None,
+        threads: int | None = None,
+        patience: float = PATIENCE,
+    ) -> list[Row]:
+        """Record a row for each entry, and time the peers only once.
 
         Args:
-            reach: the ratio to the fastest peer that the project aims for.
-            flops, traffic: the arithmetic, and the bytes read and written, that the work cannot avoid.
             check: shows that the answers agree, where the returned values cannot (under dropout, say).
             threads: for a row that does not use all of torch's. It has no floor.
+            patience: the most seconds to spend on telling a ratio from its target.
         """
-        if threads is not None:
-            name, flops, traffic = f"{name}, {threads} thread{'s' * (threads > 1)}", None, None
+        ours = [Runner(entry.work, self.device) for entry in entries]
+        theirs = {name: Runner(work, self.device) for name, work in peers.items()}
         usual = torch.get_num_threads()
         torch.set_num_threads(threads or usual)
         try:
-            times, memory = self._run({"vitfast": ours, **peers}, check)
+            self._warm_up(ours, list(theirs.values()), check)
+            self._interleave(ours, list(theirs.values()), [entry.reach for entry in entries], patience)
         finally:
             torch.set_num_threads(usual)
+        return [self._record(*pair, theirs, threads) for pair in zip(entries, ours, strict=True)]
+
+    def _warm_up(self, ours: list[Runner], peers: list[Runner], check: Work | None) -> None:
+        if check is not None:
+            for runner in ours + peers:
+                finished(runner.work, self.device)
+            check()
+            return
+        answers = [runner.work() for runner in ours]
+        for peer in peers:
+            expected = peer.work()
+            for answer in answers:
+                assert_agree(answer, expected)
+
+    def _interleave(
+        self, ours: list[Runner], peers: list[Runner], targets: list[float | None], patience: float
+    ) -> None:
+        runners = ours + peers
+        for runner in runners:
+            runner.measure_peak()
+        if counted := self.tiny or min(runner.once for runner in runners) > SLOW:
+            for runner in runners:  # that was the first round
+                runner.samples.append(runner.once)
+        first = ours[0]
+
+        def all_but_first() -> None:
+            for runner in ours[1:] + _contenders(peers):
+                runner.get_ready()
+                runner.sample()
+            first.get_ready()
+
+        if self.tiny:
+            self.benchmark.pedantic(first.work)
+            return
+        self.benchmark.pedantic(first.sample, setup=all_but_first, rounds=_planned_rounds(runners) - counted)
+        deadline = time.monotonic() + patience - sum(runner.once for runner in runners)
+        while time.monotonic() < deadline and any(
+            Ratios(runner, peers).too_close_to(target) for runner, target in zip(ours, targets, strict=True)
+        ):
+            all_but_first()
+            first.sample()
+
+    def _record(self, entry: Entry, ours: Runner, peers: dict[str, Runner], threads: int | None) -> Row:
+        runners, ratios = {"vitfast": ours, **peers}, Ratios(ours, list(peers.values()))
         row = {
-            "group": self.group,
-            "ms": {runner: float(f"{1000 * value:.4g}") for runner, value in times.items()},
-            "peak_mb": {runner: round(value / 2**20, 1) for runner, value in memory.items()},
-            "ratio": round(min(times[peer] for peer in peers) / times["vitfast"], 2),
-            "reach": reach,
-            "floor_ms": None if self.tiny else self._floor_ms(flops, traffic),
-            "date": datetime.date.today().isoformat(),
+            "ms": {name: rounded(1000 * runner.median()) for name, runner in runners.items()},
+            "peak_mb": {name: round(runner.peak_bytes / 2**20, 1) for name, runner in runners.items()},
+            "ratio": rounded(ratios.median),
+            "spread": [rounded(ratios.low), rounded(ratios.high)],
+            "rounds": ratios.rounds,
+            "reach": entry.reach,
+            "close": ratios.too_close_to(entry.reach),
+            "floor_ms": None if self.tiny or threads else self._floor_ms(entry),
+            "reach_of_floor": entry.reach_of_floor,
+            "headline": entry.headline,
         }
-        self.benchmark.extra_info.update(row, name=name)
-        self._record(name, row)
+        self.recorder.row(entry.name + (f", {threads} thread{'s' * (threads > 1)}" if threads else ""), row)
         return row
 
-    def _run(self, runners: dict[str, Work], check: Work | None) -> tuple[dict[str, float], dict[str, int]]:
-        memory, answers = {}, []
-        for runner, work in runners.items():
-            answer, memory[runner] = self._warm_up(work)
-            answers.append(answer if check is None else None)
-        if check is not None:
-            check()
-        for answer in answers[1:]:
-            assert_agree(answers[0], answer)
-        del answers, answer
-        return self._interleave(runners), memory
+    def _floor_ms(self, entry: Entry) -> float | None:
+        floors = [entry.traffic / machine.copy_bandwidth(self.device)] if entry.traffic else []
+        if entry.flops and (rate := machine.multiply_add_rate(self.device, entry.flops[1])):
+            floors.append(entry.flops[0] / rate)
+        return rounded(1000 * max(floors)) if floors else None
 
-    def _warm_up(self, work: Work) -> tuple[Any, int]:
-        if self.device == "cuda":
-            finished(work, self.device)  # compilation is not part of the peak
-        return machine.with_peak_memory(work, self.device)
 
-    def _interleave(self, runners: dict[str, Work]) -> dict[str, float]:
-        once = {runner: seconds(work, self.device) for runner, work in runners.items()}
-        repeats = {runner: 1 if self.tiny else 1 + int(SHORTEST_SAMPLE / once[runner]) for runner in runners}
-        affordable = int(SECONDS_PER_ROW / sum(once[runner] * repeats[runner] for runner in runners))
-        samples: dict[str, list[float]] = {runner: [] for runner in runners}
+def _planned_rounds(runners: list[Runner]) -> int:
+    each = sum(max(runner.once, SHORTEST_SAMPLE) * (2 if runner.once < QUICK else 1) for runner in runners)
+    fewest = min(max(int(SECONDS_FOR_FEWEST / each), 2), FEWEST_ROUNDS)
+    return min(max(int(SECONDS_PER_ROW / each), fewest), MOST_ROUNDS)
 
-        def sample(runner: str) -> None:
-            def repeated() -> None:
-                for _ in range(repeats[runner]):
-                    runners[runner]()
 
-            samples[runner].append(seconds(repeated, self.device) / repeats[runner])
-
-        def sample_peers() -> None:
-            for runner in list(runners)[1:]:
-                sample(runner)
-
-        rounds = 1 if self.tiny else min(max(affordable, FEWEST_ROUNDS), MOST_ROUNDS)
-        self.benchmark.pedantic(lambda: sample("vitfast"), setup=sample_peers, rounds=rounds)
-        return {runner: statistics.median(values) for runner, values in samples.items()}
-
-    def _floor_ms(self, flops: tuple[float, torch.dtype] | None, traffic: float | None) -> float | None:
-        floors = [flops[0] / machine.gemm_rate(self.device, flops[1])] if flops else []
-        floors += [traffic / machine.copy_bandwidth(self.device)] if traffic else []
-        return float(f"{1000 * max(floors):.4g}") if floors else None
-
-    def _record(self, name: str, row: dict[str, Any]) -> None:
-        if self.results is None:
-            return
-        rows = json.loads(self.results.read_text())["rows"] if self.results.exists() else {}
-        contents = {"version": 1, **machine.describe(self.device), "rows": rows | {name: row}}
-        unfinished = self.results.with_suffix(".tmp")
-        unfinished.write_text(json.dumps(contents, indent=1) + "\n")
-        os.replace(unfinished, self.results)
+def _contenders(peers: list[Runner]) -> list[Runner]:
+    if any(len(peer.samples) < 2 for peer in peers):
+        return peers
+    best = min(peer.median() for peer in peers)
+    return [peer for peer in peers if min(peer.samples) < OUT_OF_THE_RUNNING * best]

@@ -1,30 +1,50 @@
 """Rewrites the tables and plots of docs/performance.md, and the README's headline, from the results files."""
 
-import json
 import re
 from pathlib import Path
-from typing import Any
 
+from benchmarks.results import (
+    Results,
+    Row,
+    fastest_peer,
+    figure_verdict,
+    filled,
+    quantity,
+    read,
+    share_of_floor,
+    verdict,
+)
 from vitfast._bench.measure import duration
 
 ROOT = Path(__file__).parent.parent
-COLUMNS = ["Work", "vitfast", "Fastest peer", "Ratio", "Target", "Share of floor", "Peak MB, vitfast / peer"]
+COLUMNS = [
+    *("Work", "vitfast", "Fastest peer", "Ratio", "Spread (rounds)"),
+    *("Target", "Share of floor", "Peak MB, vitfast / peer"),
+]
+FIGURE_COLUMNS = ["Figure", "vitfast", "Peers", "Target"]
 
-Results = dict[str, Any]
+
+def times(ratio: float) -> str:
+    return f"{ratio:.3g}" if ratio < 999.5 else f"{ratio:.0f}"
 
 
-def cells(name: str, row: dict[str, Any]) -> list[str]:
-    times, memory = row["ms"], row["peak_mb"]
-    peer = min((runner for runner in times if runner != "vitfast"), key=times.get)
+def cells(name: str, row: Row) -> list[str]:
+    row, peer, share = filled(row), fastest_peer(row), share_of_floor(row)
     return [
         name,
-        duration(times["vitfast"]),
-        f"{peer}: {duration(times[peer])}",
-        f"**{row['ratio']:.3g}x**" if row["ratio"] < 1000 else f"**{row['ratio']:.0f}x**",
-        f"{row['reach']:g}x{'' if row['ratio'] >= row['reach'] else ', missed'}" if row["reach"] else "",
-        f"{row['floor_ms'] / times['vitfast']:.0%}" if row["floor_ms"] else "",
-        f"{memory['vitfast']:g} / {memory[peer]:g}",
+        duration(row["ms"]["vitfast"]),
+        f"{peer}: {duration(row['ms'][peer])}",
+        f"**{times(row['ratio'])}x**",
+        f"{' to '.join(map(times, row['spread']))} ({row['rounds']})" if row["spread"] else "",
+        verdict(row),
+        f"{share:.0%}" if share else "",
+        f"{row['peak_mb']['vitfast']:g} / {row['peak_mb'][peer]:g}",
     ]
+
+
+def figure_cells(name: str, figure: Row) -> list[str]:
+    peers = "; ".join(f"{peer}: {quantity(value, figure['unit'])}" for peer, value in figure["peers"].items())
+    return [name, f"**{quantity(figure['value'], figure['unit'])}**", peers, figure_verdict(figure)]
 
 
 def table(columns: list[str], rows: list[list[str]]) -> str:
@@ -32,48 +52,58 @@ def table(columns: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def by_group(results: Results) -> dict[str, dict[str, Any]]:
-    groups: dict[str, dict[str, Any]] = {}
-    for name, row in results["rows"].items():
-        groups.setdefault(row["group"], {})[name] = row
-    return dict(sorted(groups.items()))
-
-
 def section(results: Results, picture: str | None = None) -> list[str]:
     parts = [f"## {results['hardware']}", f"{results['software']}."]
     parts += [f"![Ratios to the fastest peer]({picture})"] if picture else []
-    for group, rows in by_group(results).items():
-        parts += [f"### {group}", table(COLUMNS, [cells(*row) for row in rows.items()])]
+    kinds = [(results["rows"], COLUMNS, cells), (results.get("figures", {}), FIGURE_COLUMNS, figure_cells)]
+    for group in sorted({record["group"] for records, _, _ in kinds for record in records.values()}):
+        parts.append(f"### {group}")
+        for records, columns, describe in kinds:
+            lines = [describe(name, record) for name, record in records.items() if record["group"] == group]
+            parts += [table(columns, lines)] if lines else []
     return parts
 
 
-def headline(results: Results) -> list[str]:
-    """Each group's first float32 row that has a target, or failing that its first with one."""
-    chosen = []
-    for group, rows in by_group(results).items():
-        if names := sorted((name for name in rows if rows[name]["reach"]), key=lambda name: "bf16" in name):
-            chosen.append(cells(f"{group}: {names[0]}", rows[names[0]]))
-    return [f"{results['hardware']}; {results['software']}:", table(COLUMNS[:4], chosen)]
+def headline_rows(results: Results) -> dict[str, Row]:
+    """Chosen by the suites before anything is measured, so a row that loses is shown too."""
+    return dict(sorted({row["headline"]: row for row in results["rows"].values() if row["headline"]}.items()))
 
 
-def plot(results: Results, path: Path) -> None:
+def headline(results: Results, picture: str) -> list[str]:
+    return [
+        f"![Each family's main row beside its strongest peer]({picture})",
+        f"{results['hardware']}; {results['software']}:",
+        table(COLUMNS[:4], [cells(*pair) for pair in headline_rows(results).items()]),
+    ]
+
+
+def plot(rows: dict[str, Row], path: Path, with_targets: bool) -> None:
     import matplotlib
     from matplotlib.figure import Figure
+    from matplotlib.ticker import NullFormatter
 
-    rows = {
-        f"{group}: {name}".replace("`", ""): row
-        for group, members in by_group(results).items()
-        for name, row in members.items()
-        if row["reach"]
-    }
-    ratios, targets = ([row[key] for row in rows.values()] for key in ("ratio", "reach"))
-    figure = Figure(figsize=(5, 1 + 0.26 * len(rows)))
+    labels, ratios = [label.replace("`", "") for label in rows], [row["ratio"] for row in rows.values()]
+    figure = Figure(figsize=(5, 1 + 0.28 * len(rows)))
     axes = figure.subplots()
-    axes.barh(list(rows), [ratio - 1 for ratio in ratios], left=1, label="measured")
-    axes.scatter(targets, list(rows), marker="|", color="black", zorder=2, label="target")
+    colours = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios]
+    axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
+    for label, row in zip(labels, rows.values(), strict=True):
+        end = max(1, row["ratio"], row["reach"] if with_targets else 1)
+        axes.text(end, label, f"  {times(row['ratio'])}x {fastest_peer(row)}", va="center", fontsize=8)
+    if with_targets:
+        axes.scatter(
+            [row["reach"] for row in rows.values()], labels, marker="|", color="black", label="target"
+        )
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), frameon=False)
+    axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlabel="times as fast as the fastest peer", ylim=(len(rows) - 0.4, -0.6))
+    ticks = [
+        tick for tick in (0.5, 1, 2, 5, 10, 30, 100, 300) if min(0.9, *ratios) <= tick <= max(2, *ratios)
+    ]
+    axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
+    axes.xaxis.set_minor_formatter(NullFormatter())
     axes.tick_params(axis="y", labelsize=8)
-    axes.legend()
+    axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.hashsalt": "vitfast", "svg.fonttype": "none"}):
         figure.savefig(path, bbox_inches="tight", metadata={"Date": None})
 
@@ -87,11 +117,15 @@ def rewrite(page: Path, parts: list[str]) -> None:
 def main(root: Path = ROOT) -> None:
     sections, headlines = [], []
     for file in sorted((root / "benchmarks" / "results").glob("*.json")):
-        if not (results := json.loads(file.read_text()))["rows"]:
-            continue
-        plot(results, root / "docs" / (picture := f"{file.stem}.svg"))
-        sections += section(results, picture)
-        headlines += headline(results)
+        results = read(file)
+        targeted = {f"{row['group']}: {name}": row for name, row in results["rows"].items() if row["reach"]}
+        if targeted:
+            plot(targeted, root / "docs" / f"{file.stem}.svg", with_targets=True)
+        if results["rows"] or results["figures"]:
+            sections += section(results, f"{file.stem}.svg" if targeted else None)
+        if rows := headline_rows(results):
+            plot(rows, root / (picture := f"docs/{file.stem}-headline.svg"), with_targets=False)
+            headlines += headline(results, picture)
     rewrite(root / "docs" / "performance.md", sections)
     rewrite(root / "README.md", headlines)
 

@@ -1,7 +1,12 @@
 """Shorthand for a suite's list of rows."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import pytest
 import torch
+
+from benchmarks import machine
 
 F32, BF16 = torch.float32, torch.bfloat16
 SHORT_NAMES = {F32: "float32", BF16: "bf16"}
@@ -13,3 +18,16 @@ def cpu(*values: object) -> object:
 
 def gpu(*values: object) -> object:
     return pytest.param(*values, marks=pytest.mark.gpu_row)
+
+
+def skip_emulated_bf16(dtype: torch.dtype, device: str, tiny: bool) -> None:
+    if dtype == BF16 and device == "cpu" and not tiny and not machine.has_bf16_instructions():
+        pytest.skip("this CPU has no bf16 instructions, so nobody would run the peer in bf16")
+
+
+def encoder_flops(config: Any, lengths: Iterable[int], training: bool = False) -> float:
+    """Of the layers' products, when only the first token's result is read."""
+    width, layers = config.hidden_size, config.num_hidden_layers
+    dense, keys_and_values = 2 * width * (4 * width + 2 * config.intermediate_size), 4 * width**2
+    forward = sum(n * ((layers - 1) * (dense + 4 * n * width) + keys_and_values) for n in lengths)
+    return (3 if training else 1) * forward

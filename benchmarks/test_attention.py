@@ -15,12 +15,9 @@ from vitfast._bench.work import half_hidden_in_runs, projections, with_gradients
 @pytest.mark.parametrize(
     ("batch", "length", "dtype", "reach"),
     [
-        cpu(8, 197, BF16, 2),
-        cpu(8, 197, F32, 1.4),
-        *(
-            cpu(batch, length, F32, None)
-            for batch, length in [(1, 197), (80, 197), (32, 50), (2, 577), (1, 1970)]
-        ),
+        cpu(8, 197, BF16, 2.5),
+        cpu(8, 197, F32, 1.5),
+        *(cpu(batch, length, F32, None) for batch, length in [(1, 197), (32, 50), (2, 577), (1, 1970)]),
         *(gpu(256, length, BF16, 1) for length in (50, 197, 577)),
     ],
 )
@@ -64,9 +61,9 @@ def test_forward_and_backward(race, device, tiny, batch, length, dtype, reach):
 @pytest.mark.parametrize(
     ("batch", "heads", "length", "dtype", "reach"),
     [
-        cpu(8, 12, 178, BF16, 3),
-        cpu(8, 12, 178, F32, 2.5),
-        *(cpu(1, 2, length, F32, None) for length in (1024, 2048, 4096)),  # for how memory grows
+        cpu(8, 12, 178, BF16, 7),
+        cpu(8, 12, 178, F32, 5),
+        *(cpu(1, 2, length, F32, None) for length in (1024, 2048)),  # for how memory grows
         gpu(256, 12, 178, BF16, 2),
     ],
 )

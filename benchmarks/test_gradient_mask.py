@@ -5,8 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.peers import eager_and_compiled
-from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu
+from benchmarks.rows import F32, SHORT_NAMES, cpu, gpu
 from vitfast import GradientMask
 
 
@@ -30,7 +29,7 @@ def replayed(work, device):
 
 @pytest.mark.parametrize(
     ("dtype", "graph", "reach"),
-    [cpu(F32, False, 3), cpu(BF16, False, None), gpu(F32, False, None), gpu(F32, True, None)],
+    [cpu(F32, False, 0.85), gpu(F32, False, 0.85), gpu(F32, True, 0.85)],
 )
 def test_merge(race, device, tiny, dtype, graph, reach):
     texts, images = (encoder_gradients(device, dtype, tiny) for _ in range(2))
@@ -38,28 +37,38 @@ def test_merge(race, device, tiny, dtype, graph, reach):
     mask.prune_(texts, 0.5)
     dense, theirs = mask.to_dense(), [text.clone() for text in texts]
 
-    def where(dense, texts, images):
-        return [torch.where(*triple) for triple in zip(dense, texts, images, strict=True)]
+    def where(chosen, text, image):
+        return text.copy_(torch.where(chosen, text, image))
+
+    def where_each(dense, texts, images):
+        return [where(*triple) for triple in zip(dense, texts, images, strict=True)]
 
     def where_in_place():
         return [torch.where(*triple, out=triple[1]) for triple in zip(dense, theirs, images, strict=True)]
 
-    peers = {
-        name: partial(peer, dense, theirs, images)
-        for name, peer in eager_and_compiled("torch.where", where, device).items()
-    } | {"torch.where, in place": where_in_place}
+    # In place like ours, since a new tensor would cost the peer its page faults.
+    peers = {"torch.where": where_in_place}
+    if device == "cuda":
+        peers["torch.where, compiled"] = partial(torch.compile(where_each), dense, theirs, images)
+    elif not tiny:  # a CPU has no launches to save, so one kernel serves every tensor
+        kernel = torch.compile(where, dynamic=True)
+        flat = [
+            [tensor.flatten().detach() for tensor in triple]
+            for triple in zip(dense, theirs, images, strict=True)
+        ]
+        peers["torch.where, compiled"] = lambda: [kernel(*triple) for triple in flat] and theirs
     prepared = partial(replayed, device=device) if graph else lambda work: work
     race(
         f"Merge, 85M {SHORT_NAMES[dtype]} in 192 tensors{', as a CUDA graph' if graph else ''}",
         prepared(lambda: mask.merge_(texts, images)),
         {name: prepared(peer) for name, peer in peers.items()},
-        reach=reach,
+        reach_of_floor=reach,
         traffic=sum(3 * text.nbytes + text.numel() / 8 for text in texts),
     )
 
 
-@pytest.mark.parametrize("reach", [cpu(8), gpu(10)])
-def test_prune(race, device, tiny, reach):
+@pytest.mark.parametrize("reach", [cpu(14), gpu(10)])
+def test_prune(race, record, device, tiny, reach):
     """The peers start from one flat tensor, and only find the cut. vitfast also clears the bits."""
     grads = encoder_gradients(device, F32, tiny)
     flat, mask = torch.cat([grad.flatten() for grad in grads]), GradientMask(grads)
@@ -78,4 +87,8 @@ def test_prune(race, device, tiny, reach):
         assert len(cleared) == count
         assert all(cleared.abs().max() == peer() for peer in peers.values())
 
-    race("Prune 10% of 85M float32", ours, peers, reach=reach, traffic=flat.nbytes, check=check)
+    row = race("Prune 10% of 85M float32", ours, peers, reach=reach, traffic=flat.nbytes, check=check)
+    shares = {runner: 100 * 2**20 * mb / flat.nbytes for runner, mb in row["peak_mb"].items()}
+    record(
+        "Extra memory to prune, over the gradients' size", shares.pop("vitfast"), "%", peers=shares, at_most=5
+    )

@@ -3,6 +3,8 @@
 The weights are random, which changes no time.
 """
 
+import copy
+import functools
 import importlib.util
 import re
 from functools import partial
@@ -10,11 +12,10 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from torch.utils.flop_counter import FlopCounterMode
+from transformers.initialization import no_init_weights
 
-import vitfast
-from benchmarks.peers import eager_and_compiled, openvino_form
-from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu
+from benchmarks.peers import eager_and_compiled
+from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, encoder_flops, gpu, skip_emulated_bf16
 from vitfast._bench.measure import assert_agree
 from vitfast.bert import BertForSequenceClassification
 from vitfast.vit import ViTForImageClassification
@@ -34,11 +35,21 @@ TIMM_NAMES = {
 }
 
 
-def twins(model_class, config, device, dtype):
-    original = getattr(transformers, model_class.__name__)(config).to(device, dtype)
-    ours = model_class(config).to(device, dtype)
-    ours.load_state_dict(original.state_dict())
-    return ours, original
+@pytest.fixture(scope="module")
+def twins(device, tiny):
+    """Ours and transformers' model. They share their weights, and the rows of one family share them."""
+
+    @functools.lru_cache(maxsize=1)
+    def make(model_class, dtype):
+        sizes = TINY | {"image_size": 32} if tiny else {}
+        config = model_class.config_class(num_labels=1000, **sizes)
+        original = getattr(transformers, model_class.__name__)(config).to(device, dtype)
+        with no_init_weights():
+            ours = model_class(copy.deepcopy(config))
+        ours.load_state_dict(original.state_dict(), assign=True)
+        return ours.to(device), original
+
+    return make
 
 
 def timm_twin(model):
@@ -58,6 +69,7 @@ def timm_twin(model):
         depth=config.num_hidden_layers,
         num_heads=config.num_attention_heads,
         mlp_ratio=config.intermediate_size / config.hidden_size,
+        weight_init="skip",
         norm_layer=partial(torch.nn.LayerNorm, eps=config.layer_norm_eps),
     )
     twin.load_state_dict(weights)
@@ -74,14 +86,7 @@ def step(model, inputs):
     return logits.detach()
 
 
-def needed_flops(ours, inputs, dtype):
-    """Of the products that some result depends on."""
-    with vitfast.backend("reference"), FlopCounterMode(display=False) as counter:
-        step(ours, inputs)
-    return counter.get_total_flops(), dtype
-
-
-def race_models(race, name, ours, peers, inputs, training, **options):
+def race_models(race, name, ours, peers, inputs, lengths, training, **options):
     def check():
         expected = step(ours.eval(), inputs)
         for model in peers.values():
@@ -95,71 +100,63 @@ def race_models(race, name, ours, peers, inputs, training, **options):
         f"{name}, {'forward + backward' if training else 'inference'}, {SHORT_NAMES[ours.dtype]}",
         partial(step, ours, inputs),
         {peer: partial(step, model, inputs) for peer, model in peers.items()},
-        flops=needed_flops(ours, inputs, ours.dtype),
+        flops=(encoder_flops(ours.config, lengths, training), ours.dtype),
         check=check if training else None,
         **options,
     )
 
 
-def vit_and_pixels(device, tiny, batch, dtype):
-    config = transformers.ViTConfig(num_labels=1000, **(TINY | {"image_size": 32} if tiny else {}))
-    side = config.image_size
-    pixels = torch.randn(1 if tiny else batch, 3, side, side, device=device, dtype=dtype)
-    return *twins(ViTForImageClassification, config, device, dtype), pixels
-
-
 @pytest.mark.parametrize(
-    ("batch", "dtype", "training", "threads", "reach"),
+    ("batch", "dtype", "training", "reach", "headline"),
     [
-        cpu(4, F32, False, None, 1.1),
-        cpu(4, BF16, False, None, 1.2),
+        cpu(4, F32, False, 1.35, "ViT-B/16, not frozen, batch 4"),
+        cpu(4, BF16, False, 1.35, None),
         cpu(1, F32, False, None, None),
-        cpu(1, F32, False, 1, None),
-        cpu(12, F32, False, None, None),
         cpu(2, F32, True, None, None),
-        gpu(256, BF16, False, None, 1),
-        gpu(256, BF16, True, None, 1),
+        gpu(256, BF16, False, 1, "ViT-B/16, batch 256, bf16"),
+        gpu(256, BF16, True, 1, None),
     ],
 )
-def test_vit(race, device, tiny, batch, dtype, training, threads, reach):
-    ours, original, pixels = vit_and_pixels(device, tiny, batch, dtype)
+def test_vit(race, twins, device, tiny, batch, dtype, training, reach, headline):
+    skip_emulated_bf16(dtype, device, tiny)
+    ours, original = twins(ViTForImageClassification, dtype)
+    side = ours.config.image_size
+    pixels = torch.randn(1 if tiny else batch, 3, side, side, device=device, dtype=dtype)
     peers = eager_and_compiled("transformers", original, device, on_cpu=bool(reach) and not tiny)
     if reach and importlib.util.find_spec("timm"):
         peers |= eager_and_compiled("timm", timm_twin(original), device)
-    race_models(
-        race, f"ViT-B/16, batch {batch}", ours, peers, [pixels], training, reach=reach, threads=threads
-    )
-
-
-@pytest.mark.parametrize(("batch", "dtype", "reach"), [cpu(4, F32, 1), cpu(4, BF16, 1), cpu(1, F32, None)])
-def test_frozen_vit(race, tiny, batch, dtype, reach):
-    ours, original, pixels = vit_and_pixels("cpu", tiny, batch, F32)
-    openvino = openvino_form(original.eval(), pixels, dtype)
-    ours, narrow = vitfast.freeze(ours.to(dtype)), pixels.to(dtype)
-    race(
-        f"ViT-B/16 after `freeze`, batch {batch}, inference, {SHORT_NAMES[dtype]}",
-        partial(step, ours, [narrow]),
-        {"OpenVINO": lambda: openvino().to(dtype)},
-        reach=reach,
-        flops=needed_flops(ours, [narrow], dtype),
-    )
+    lengths = [1 + (side // ours.config.patch_size) ** 2] * len(pixels)
+    name = f"ViT-B/16, batch {batch}"
+    race_models(race, name, ours, peers, [pixels], lengths, training, reach=reach, headline=headline)
 
 
 @pytest.mark.parametrize(
-    ("batch", "padding", "dtype", "training"),
+    ("batch", "shortest", "longest", "dtype", "training", "reach"),
     [
-        *(cpu(8, padding, F32, False) for padding in (50, 0, 25, 75)),
-        cpu(1, 75, F32, False),
-        cpu(4, 50, F32, True),
-        gpu(256, 50, BF16, False),
-        gpu(256, 50, BF16, True),
+        cpu(8, 100, 100, F32, True, 0.68),
+        cpu(8, 16, 128, F32, False, None),
+        cpu(8, 100, 100, F32, False, None),
+        cpu(1, 32, 32, F32, False, None),
+        cpu(4, 16, 128, F32, True, None),
+        gpu(256, 16, 128, BF16, False, None),
+        gpu(256, 16, 128, BF16, True, None),
     ],
 )
-def test_bert(race, device, tiny, batch, padding, dtype, training):
-    config, count = transformers.BertConfig(num_labels=100, **(TINY if tiny else {})), 2 if tiny else batch
-    ours, original = twins(BertForSequenceClassification, config, device, dtype)
-    spread = min(padding, 100 - padding) * (2 * (torch.arange(count) + 0.5) / count - 1)
-    mask = torch.arange(128) < 1.28 * (100 - padding + spread[:, None])
-    inputs = [torch.randint(config.vocab_size, (count, 128), device=device), mask.to(device)]
-    name = f"BERT-base classifier, {batch} x 128 tokens, {padding}% padding"
-    race_models(race, name, ours, eager_and_compiled("transformers", original, device), inputs, training)
+def test_bert(race, twins, device, tiny, batch, shortest, longest, dtype, training, reach):
+    """A batch is padded to its longest text, and no further. `reach` is a share of the multiply-add rate."""
+    ours, original = twins(BertForSequenceClassification, dtype)
+    lengths = torch.linspace(longest, shortest, 2 if tiny else batch).round()
+    mask = torch.arange(longest) < lengths[:, None]
+    inputs = [torch.randint(ours.config.vocab_size, mask.shape, device=device), mask.to(device)]
+    tokens = longest if shortest == longest else f"{shortest} to {longest}"
+    race_models(
+        race,
+        f"BERT-base classifier, {batch} text{'s' * (batch > 1)} of {tokens} tokens",
+        ours,
+        eager_and_compiled("transformers", original, device),
+        inputs,
+        lengths.tolist(),
+        training,
+        reach_of_floor=reach,
+        headline="BERT-base, forward + backward, 8 x 100 tokens" if reach else None,
+    )

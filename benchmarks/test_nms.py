@@ -35,9 +35,10 @@ def beside_torchvision(race, name, ours, theirs, inputs, reach):
 @pytest.mark.parametrize(
     ("count", "quota", "reach"),
     [
-        cpu(300, None, 4),
-        cpu(6000, None, 30),
-        cpu(6000, 300, 200),
+        cpu(300, None, 6),
+        cpu(6000, None, 50),
+        cpu(6000, 300, 300),
+        cpu(1000, None, None),
         cpu(20_000, None, None),
         gpu(10, None, None),
         gpu(300, None, None),
@@ -73,7 +74,7 @@ def test_batch(race, tiny, images, reach):
     )
 
 
-@pytest.mark.parametrize(("shared", "reach"), [cpu(True, 30), cpu(False, None), gpu(True, None)])
+@pytest.mark.parametrize(("shared", "reach"), [cpu(True, 45), cpu(False, None), gpu(True, None)])
 def test_detector_filter(race, tiny, shared, reach):
     """Filter mode 1: each proposal takes its best class among those in which it survived."""
     count, classes = (20, 5) if tiny else (300, 1594)
@@ -100,7 +101,7 @@ def test_detector_filter(race, tiny, shared, reach):
 
 
 @pytest.mark.cpu_row
-@pytest.mark.parametrize(("layout", "count", "reach"), [("clustered", 6000, None), ("scattered", 100_000, 2)])
+@pytest.mark.parametrize(("layout", "count", "reach"), [("clustered", 6000, None), ("scattered", 100_000, 7)])
 def test_beside_an_r_tree(race, tiny, layout, count, reach):
     lsnms = pytest.importorskip("lsnms", reason="needs lsnms: pip install 'vitfast[bench]'")
     draw, threshold = (clustered_boxes, 0.7) if layout == "clustered" else (scattered_boxes, 0.5)

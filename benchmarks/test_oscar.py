@@ -4,6 +4,7 @@ The peer is the same network on transformers' BERT, run as the original runs it:
 in decoding on every position again at each step. The weights are random, which changes no time.
 """
 
+import copy
 from functools import partial
 
 import pytest
@@ -12,8 +13,11 @@ import transformers
 from torch import nn
 from torch.nn import functional as F
 
+import vitfast
+from benchmarks import machine
 from benchmarks.peers import eager_and_compiled
-from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu
+from benchmarks.race import Entry
+from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, encoder_flops, gpu
 from vitfast._bench.measure import assert_agree
 from vitfast.oscar import BertConfig, BertForImageCaptioning, ImageBertForSequenceClassification
 from vitfast.oscar._decoding.search import Search, beam_search
@@ -55,7 +59,7 @@ class VqaOnTransformers(nn.Module):
 
 @pytest.mark.parametrize(
     ("batch", "dtype", "training", "reach"),
-    [cpu(8, F32, False, 2.2), cpu(8, F32, True, 2.2), gpu(256, BF16, False, None), gpu(256, BF16, True, 2)],
+    [cpu(8, F32, False, 3.5), cpu(8, F32, True, 3.2), gpu(256, BF16, False, None), gpu(256, BF16, True, 2)],
 )
 def test_vqa(race, tiny, batch, dtype, training, reach):
     config = BertConfig(**REGIONS, **(TINY if tiny else {}), num_labels=3129, loss_type="bce")
@@ -86,20 +90,15 @@ def test_vqa(race, tiny, batch, dtype, training, reach):
 
     peers = eager_and_compiled("transformers", peer.train(training), race.device)
     race(
-        f"VQA, {batch} x (128 + 50) positions, half of them padding, "
+        f"VQA, {batch} x (128 + 50) positions in the original's layout, half of them padding, "
         f"{'forward + backward' if training else 'inference'}, {SHORT_NAMES[dtype]}",
         partial(step, ours.train(training)),
         {name: partial(step, model) for name, model in peers.items()},
         reach=reach,
-        flops=((3 if training else 1) * needed_flops(config, int(inputs["attention_mask"].sum())), dtype),
+        headline=f"OSCAR+ VQA, batch {batch}, half padding" if dtype == F32 and not training else None,
+        flops=(encoder_flops(config, inputs["attention_mask"].sum(1).tolist(), training), dtype),
         check=check if training else None,
     )
-
-
-def needed_flops(config, tokens):
-    """Of the layers' products, when the last layer has only to make keys and values."""
-    layer = 2 * config.hidden_size * (4 * config.hidden_size + 2 * config.intermediate_size)
-    return tokens * ((config.num_hidden_layers - 1) * layer + 4 * config.hidden_size**2)
 
 
 def encode_again(model, encoder, inputs, slots, prefixes, parents):
@@ -117,7 +116,10 @@ def encode_again(model, encoder, inputs, slots, prefixes, parents):
     return model.cls(hidden[:, : len(text)])[:, length].unflatten(0, (images, BEAMS))[:, :live]
 
 
-@pytest.mark.parametrize(("images", "dtype", "reach"), [cpu(1, F32, 15), gpu(64, BF16, 10)])
+@pytest.mark.parametrize(
+    ("images", "dtype", "reach"),
+    [cpu(1, F32, 25 if machine.has_bf16_instructions() else 15), gpu(64, BF16, 10)],
+)
 @torch.no_grad()
 def test_captions(race, tiny, images, dtype, reach):
     count, slots = (1, 4) if tiny else (images, 20)
@@ -141,12 +143,20 @@ def test_captions(race, tiny, images, dtype, reach):
     def answer(ids, scores):  # in half precision, rounding decides between a random model's tokens
         return (ids, scores) if dtype == F32 else scores.to(dtype)
 
+    def generate(captioner):
+        return answer(*captioner.generate(**inputs, max_length=slots, num_beams=BEAMS, add_od_labels=True))
+
     layers = sum(param.nbytes for param in model.bert.encoder.parameters())
-    race(
-        f"Captions, {images} image{'s' * (images > 1)}, 5 beams, 20 tokens, {SHORT_NAMES[dtype]}",
-        lambda: answer(*model.generate(**inputs, max_length=slots, num_beams=BEAMS, add_od_labels=True)),
+    floor = {
+        "flops": (encoder_flops(config, [80, *[2] * BEAMS * (slots - 2)] * count), dtype),
+        "traffic": slots * (layers + model.cls.predictions.decoder.weight.nbytes),
+    }
+    name = f"Captions, {images} image{'s' * (images > 1)}, 5 beams, 20 tokens, {SHORT_NAMES[dtype]}"
+    frozen = vitfast.freeze(copy.deepcopy(model))
+    race.together(
+        [
+            Entry(f"{name}, frozen", partial(generate, frozen), reach=reach, **floor),
+            Entry(name, partial(generate, model), **floor),
+        ],
         {"transformers, encoding again": lambda: answer(*beam_search(search, BEAMS, 1, 1.0))},
-        reach=reach,
-        flops=(needed_flops(config, count * (80 + 2 * BEAMS * (slots - 2))), dtype),
-        traffic=slots * (layers + model.cls.predictions.decoder.weight.nbytes),
     )

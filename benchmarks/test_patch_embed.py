@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.peers import eager_and_compiled
-from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu
+from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu, skip_emulated_bf16
 from vitfast import ops
 from vitfast._bench.work import conv_cat_add, with_gradients
 
@@ -14,10 +14,9 @@ from vitfast._bench.work import conv_cat_add, with_gradients
 @pytest.mark.parametrize(
     ("batch", "patch", "dtype", "backward", "reach"),
     [
-        cpu(8, 16, BF16, False, 1.3),
-        cpu(8, 16, F32, False, 1),
+        cpu(8, 16, F32, False, 1.2),
+        cpu(8, 16, BF16, False, None),
         cpu(1, 16, F32, False, None),
-        cpu(80, 16, F32, False, None),
         cpu(8, 14, F32, False, None),
         cpu(8, 16, F32, True, None),
         gpu(256, 16, BF16, False, 1.5),
@@ -25,6 +24,7 @@ from vitfast._bench.work import conv_cat_add, with_gradients
     ],
 )
 def test_patch_embed(race, device, tiny, batch, patch, dtype, backward, reach):
+    skip_emulated_bf16(dtype, device, tiny)
     count, side, width = (1, 2 * patch, 16) if tiny else (batch, 224, 768)
     tokens = 1 + (side // patch) ** 2
     shapes = (count, 3, side, side), (width, 3, patch, patch), (width,), (1, 1, width), (1, tokens, width)

@@ -12,10 +12,9 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.plain_detector import PlainDetector
-from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu
+from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu, skip_emulated_bf16
 from tests.support.detectors import NARROW, random_detector
 from vitfast._bench.measure import assert_agree
-from vitfast.ops._ladder import _has_instructions
 from vitfast.vinvl import AttrRCNN
 
 REGIONS = 50  # as many as OSCAR+ reads
@@ -36,10 +35,9 @@ def arithmetic(cfg, image):
     return counter.get_total_flops()
 
 
-@pytest.mark.parametrize(("dtype", "reach"), [cpu(F32, 1.5), cpu(BF16, 3), gpu(F32, None), gpu(BF16, None)])
+@pytest.mark.parametrize(("dtype", "reach"), [cpu(F32, 2), cpu(BF16, 4), gpu(F32, None), gpu(BF16, None)])
 def test_extraction(race, tiny, dtype, reach):
-    if dtype == BF16 and race.device == "cpu" and not tiny and not _has_instructions(BF16):
-        pytest.skip("this CPU has no bf16 instructions, so its bf16 products are slower than float32's")
+    skip_emulated_bf16(dtype, race.device, tiny)
     counts = dict.fromkeys(
         ("MODEL.ROI_HEADS.MIN_DETECTIONS_PER_IMG", "MODEL.ROI_HEADS.DETECTIONS_PER_IMG"), REGIONS
     )
@@ -72,6 +70,7 @@ def test_extraction(race, tiny, dtype, reach):
         run_ours,
         {"layer by layer, float32": run_plain},
         reach=reach,
+        headline="VinVL X152-C4, one 600 x 800 picture" if dtype == F32 else None,
         flops=(arithmetic(model.cfg, image), dtype),
         check=check,
     )

@@ -21,19 +21,19 @@ from vitfast._bench.measure import assert_agree
 from vitfast.vit_bert import IterativeMasking, ViTBert, ViTBertConfig
 
 TOKENS, MASKED = 128, 19
-ROWS = pytest.mark.parametrize(("images", "texts", "dtype"), [cpu(1, 2, F32), gpu(128, 128, BF16)])
 
 
 class Step:
     """A model halfway through training, with one batch. `dtype` is that of autocast."""
 
-    def __init__(self, race, images, texts, dtype):
+    def __init__(self, device, tiny, images, texts, dtype):
         batch = f"{images} image{'s' * (images > 1)} and {texts} x {TOKENS} tokens"
+        self.dtype = dtype
         self.name = f"ViT-BERT base, a masked step on {batch}, {SHORT_NAMES[dtype]}"
-        config = ViTBertConfig.base(**TINY | {"image_size": 32, "vocab_size": 50} if race.tiny else {})
-        images, texts = (1, 1) if race.tiny else (images, texts)
-        self.autocast = partial(torch.autocast, race.device, dtype, enabled=dtype != F32)
-        with torch.device(race.device):
+        config = ViTBertConfig.base(**TINY | {"image_size": 32, "vocab_size": 50} if tiny else {})
+        images, texts = (1, 1) if tiny else (images, texts)
+        self.autocast = partial(torch.autocast, device, dtype, enabled=dtype != F32)
+        with torch.device(device):
             self.model = ViTBert(config)
             self.model.add_head("image", 1000)
             ids = torch.randint(config.vocab_size, (texts, TOKENS))
@@ -123,17 +123,18 @@ class OnTransformers(nn.Module):
         return self.model.encoder.norm(hidden)
 
 
-@ROWS
-def test_cost_of_masking(race, images, texts, dtype):
-    step = Step(race, images, texts, dtype)
+@pytest.fixture(scope="module", params=[cpu((1, 2, F32)), gpu((128, 128, BF16))])
+def step(request, device, tiny):
+    torch.manual_seed(0)
+    return Step(device, tiny, *request.param)
 
+
+def test_cost_of_masking(race, step):
     peers = {"losses summed": step.timed(step.summed), "gradients summed": step.timed(step.summed_in_turn)}
-    race(f"{step.name}, against no masking", step.timed(step.masked), peers, reach=0.97)
+    race(f"{step.name}, against no masking", step.timed(step.masked), peers, reach=0.97, patience=40)
 
 
-@ROWS
-def test_against_transformers(race, images, texts, dtype):
-    step = Step(race, images, texts, dtype)
+def test_against_transformers(race, step):
     peer, masks = OnTransformers(step.model), step.masking.mask.to_dense()
 
     def two_sets(encode):
@@ -153,7 +154,14 @@ def test_against_transformers(race, images, texts, dtype):
 
     def check():
         found, expected = step.gradients(step.masked), step.gradients(peers["transformers"])
-        assert_agree(found.to(dtype), expected.to(dtype))
+        assert_agree(found.to(step.dtype), expected.to(step.dtype))
 
     timed = {name: step.timed(backward) for name, backward in peers.items()}
-    race(step.name, step.timed(step.masked), timed, reach=1.3, check=check)
+    race(
+        step.name,
+        step.timed(step.masked),
+        timed,
+        reach=1.6,
+        headline="ViT-BERT base, a masked step",
+        check=check,
+    )

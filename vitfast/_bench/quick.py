@@ -129,9 +129,9 @@ def _vit(setting: Setting) -> Row:
 
 def _bert(setting: Setting) -> Row:
     ids = torch.randint(1000, (setting.batch, 128), device=setting.device)
-    lengths = 16 + 96 * (torch.arange(setting.batch) + 0.5) / setting.batch
+    lengths = torch.linspace(128, 16, setting.batch)
     mask = (torch.arange(128) < lengths[:, None]).to(setting.device)
-    return _model_row("BERT-base, half padding", BertForSequenceClassification, setting, ids, mask)
+    return _model_row("BERT-base, 16 to 128 tokens", BertForSequenceClassification, setting, ids, mask)
 
 
 def _model_row(name: str, model_class: Any, setting: Setting, *inputs: Tensor) -> Row:
