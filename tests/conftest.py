@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.fences import Fences
 from tests.support.targets import ENCODER_TARGETS, EXACT_TARGETS, MAIN_TARGETS, NATIVE_TARGETS
-from vitfast.ops import _backends, _library
+from vitfast.ops import _backends, _library, _plans
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -22,6 +22,7 @@ def pytest_runtest_setup(item):
 def fresh_state(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(_backends, "_announced", set())
+    _plans.forget_plans()
 
 
 @pytest.fixture
@@ -37,6 +38,7 @@ def fences(monkeypatch):
     """Every buffer that a kernel writes starts poisoned, between canaries that are checked at the end."""
     fences = Fences()
     monkeypatch.setattr(_library, "empty", fences.empty)
+    monkeypatch.setattr(_plans, "MOST_PLANS", 0)  # a plan that is kept allocates for itself
     yield fences
     fences.check()
 

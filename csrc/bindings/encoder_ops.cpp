@@ -1,29 +1,84 @@
 #include "cpu/encoder_ops.h"
 
+#include <algorithm>
+#include <cmath>
+#include <memory>
+
 #include "bindings/tensor_caster.h"
 
 namespace py = pybind11;
 
 namespace vitfast {
+namespace {
+
+// As `threshold` and `keep_scale` in vitfast/ops/_dropout.py.
+Dropout dropout_of(View seed, double p) {
+  const int64_t dropped = std::min<int64_t>(std::llrint(p * 0x1p32), UINT32_MAX);
+  return {seed, static_cast<int32_t>(dropped + INT32_MIN), p < 1 ? static_cast<float>(1 / (1 - p)) : 0};
+}
+
+// Packed tokens (N,H,D) become one batch entry (1,H,N,D).
+View as_batch(View view) {
+  if (view.dims != 3) return view;
+  const int64_t *size = view.size, *stride = view.stride;
+  return {view.data, view.dtype, 4, {1, size[1], size[0], size[2]}, {0, stride[1], stride[0], stride[2]}};
+}
+
+void check_offsets(View offsets, int64_t tokens, int64_t longest) {
+  const int32_t *first = offsets.as<int32_t>(), *end = first + offsets.size[0];
+  const auto is_bad = [&](int64_t start, int64_t next) { return next < start || next - start > longest; };
+  if (*first != 0 || end[-1] != tokens || std::adjacent_find(first, end, is_bad) != end) {
+    throw py::value_error("the offsets do not fit the tokens or the mask");
+  }
+}
+
+Attention attention_of(View q, View k, View v, View mask, View q_offsets, View k_offsets, Dropout dropout,
+                       bool causal, float scale, View out, View stats) {
+  q = as_batch(q), k = as_batch(k);
+  const int64_t full[] = {q_offsets ? q_offsets.size[0] - 1 : q.size[0], q.size[1], q.size[2], k.size[2]};
+  for (int i = 0; i < mask.dims; ++i) {
+    if (mask.size[i] == 1) mask.size[i] = full[i], mask.stride[i] = 0;
+  }
+  if (q_offsets) {
+    check_offsets(q_offsets, full[2], mask ? mask.size[2] : full[2]);
+    check_offsets(k_offsets, full[3], mask ? mask.size[3] : full[3]);
+  }
+  return {q, k, as_batch(v), as_batch(out), stats, mask, q_offsets, k_offsets, dropout, causal, scale};
+}
+
+// The kernels always write two statistics a row. With no backward pass to come, they go here.
+std::unique_ptr<float[]> stand_in(View& stats, int64_t rows) {
+  if (stats) return nullptr;
+  std::unique_ptr<float[]> memory(new float[2 * rows]);
+  stats = {reinterpret_cast<char*>(memory.get()), Dtype::float32, 2, {rows, 2}, {2, 1}};
+  return memory;
+}
+
+}  // namespace
 
 void bind_encoder_ops(py::module_& module) {
-  py::class_<Dropout>(module, "Dropout").def(py::init<View, int32_t, float>());
-  py::class_<Attention>(module, "Attention")
-      .def(py::init<View, View, View, View, View, View, View, View, Dropout, bool, float>());
   py::class_<PatchEmbed>(module, "PatchEmbed").def(py::init<View, View, int64_t, int64_t>());
-  py::class_<AddLayerNorm>(module, "AddLayerNorm").def(py::init<View, View, View, Dropout>());
 
   module.def(
       "attention_forward",
-      [](const Attention& problem, int threads) {
+      [](View q, View k, View v, View mask, View q_offsets, View k_offsets, View seed, double dropout_p,
+         bool causal, float scale, View out, View stats, int threads) {
+        Attention problem = attention_of(q, k, v, mask, q_offsets, k_offsets, dropout_of(seed, dropout_p),
+                                         causal, scale, out, stats);
+        const auto memory =
+            stand_in(problem.stats, problem.q.size[0] * problem.q.size[1] * problem.q.size[2]);
         dispatch([&]<Isa isa> { attention_forward<isa>(problem, threads); });
       },
       WithoutGil());
   module.def(
       "attention_backward",
-      [](const Attention& problem, View grad_out, View grad_q, View grad_k, View grad_v, int threads) {
-        dispatch(
-            [&]<Isa isa> { attention_backward<isa>(problem, {grad_out, grad_q, grad_k, grad_v}, threads); });
+      [](View q, View k, View v, View mask, View q_offsets, View k_offsets, View seed, double dropout_p,
+         bool causal, float scale, View out, View stats, View grad_out, View grad_q, View grad_k, View grad_v,
+         int threads) {
+        const Attention problem = attention_of(q, k, v, mask, q_offsets, k_offsets,
+                                               dropout_of(seed, dropout_p), causal, scale, out, stats);
+        const AttentionGrads grads{as_batch(grad_out), as_batch(grad_q), as_batch(grad_k), as_batch(grad_v)};
+        dispatch([&]<Isa isa> { attention_backward<isa>(problem, grads, threads); });
       },
       WithoutGil());
 
@@ -45,8 +100,10 @@ void bind_encoder_ops(py::module_& module) {
 
   module.def(
       "add_layer_norm_forward",
-      [](const AddLayerNorm& problem, View x, View x_bias, View residual, View bias, View out, float eps,
-         int threads) {
+      [](View x, View x_bias, View residual, View weight, View bias, View seed, double dropout_p, float eps,
+         View out, View sum, View stats, int threads) {
+        const auto memory = stand_in(stats, x.size[0]);
+        const AddLayerNorm problem{sum, weight, stats, dropout_of(seed, dropout_p)};
         dispatch([&]<Isa isa> {
           add_layer_norm_forward<isa>(problem, x, x_bias, residual, bias, out, eps, threads);
         });
@@ -54,8 +111,12 @@ void bind_encoder_ops(py::module_& module) {
       WithoutGil());
   module.def(
       "add_layer_norm_backward",
-      [](const AddLayerNorm& problem, View grad_out, View grad_sum, View grad_x, View grad_residual,
-         View partials, int threads) {
+      [](View sum, View stats, View weight, View seed, double dropout_p, View grad_out, View grad_sum,
+         View grad_x, View grad_residual, View partials, int threads) {
+        if (partials.dims == 2) {  // one chunk, whose sums are the gradients themselves
+          partials = {partials.data, partials.dtype, 3, {1, 3, sum.size[1]}, {0, sum.size[1], 1}};
+        }
+        const AddLayerNorm problem{sum, weight, stats, dropout_of(seed, dropout_p)};
         const AddLayerNormGrads grads{grad_out, grad_sum, grad_x, grad_residual, partials};
         dispatch([&]<Isa isa> { add_layer_norm_backward<isa>(problem, grads, threads); });
       },

@@ -1,4 +1,4 @@
-// Lets a bound function take a torch tensor, or None, as a View or a Flat, using only its Python methods.
+// Lets a bound function take a torch tensor, or None, as a View or a Flat.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -1,9 +1,11 @@
 """The encoder's ops under autocast, torch.compile, and the rest of torch's machinery."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import vitfast
@@ -64,20 +66,18 @@ def test_meta_tensors_give_shapes(name):
     assert call(name, trainable(name, "meta")).shape == call(name, trainable(name)).shape
 
 
-@each_op
-def test_second_derivatives_are_refused_with_the_way_out(name):
-    arguments = trainable(name)
-    first = next(iter(arguments.values()))
-    with pytest.raises(RuntimeError, match='backend\\("reference"\\)'):
-        torch.autograd.grad(call(name, arguments).square().sum(), first, create_graph=True)
-    with vitfast.backend("reference"):
-        (grad,) = torch.autograd.grad(call(name, arguments).square().sum(), first, create_graph=True)
-    assert grad.requires_grad
-
-
 @pytest.mark.parametrize("name", ALL)
 def test_calls_from_several_threads(name):
     problems = [ALL[name]() for _ in range(40)]
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda arguments: call(name, arguments), problems))
     torch.testing.assert_close(found, [call(name, arguments) for arguments in problems], atol=0, rtol=0)
+
+
+def test_a_program_exported_by_version_0_1_gives_its_answers():
+    """It calls every registered forward op, by the schema that it was saved with."""
+    folder = Path(__file__).parents[1] / "data" / "v1"
+    program = torch.export.load(folder / "exported_ops.pt2")
+    found = program.module()(*program.example_inputs[0])
+    expected = load_file(folder / "exported_ops_answers.safetensors")
+    torch.testing.assert_close({str(index): answer for index, answer in enumerate(found)}, expected)

@@ -15,8 +15,8 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
+import vitfast
 from tests.support.interpreter import triton_takes_cpu_tensors
-from vitfast.ops import _backends
 from vitfast.ops._triton import device
 
 SHARED_MEMORY = {80: 166912, 90: 232448, 100: 232448}  # the most that a program may have, in bytes
@@ -72,7 +72,7 @@ def _absent_gpu(architecture):
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(device, "gpu_of", return_value=gpu),
         triton_takes_cpu_tensors(),
-        _backends.backend("triton"),
+        vitfast.backend("triton"),
     ):
         yield driver
 

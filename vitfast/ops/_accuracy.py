@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitfast.ops._backends import backend
+from vitfast.ops._forcing import backend
 
 Case = tuple[str, Callable[[], None]]  # a name, and a check that raises if it fails
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import sysconfig
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from vitfast.ops import _torch_state
-from vitfast.ops._forcing import backend, requested  # noqa: F401
+from vitfast.ops._forcing import requested
 
 # The back end that has each op's kernel, by device type.
 KERNELS = {
@@ -25,6 +26,9 @@ KERNELS = {
     "nms": {"cpu": "native", "cuda": "native"},
 }
 
+# Their references loop over values, so to a tracer or a transform they are registered ops on any back end.
+_OPAQUE = ("mask_prune", "nms")
+
 _announced: set[str] = set()
 
 
@@ -32,11 +36,25 @@ class FallbackWarning(UserWarning):
     """No kernel covers a call, so the slower plain-PyTorch reference serves it."""
 
 
-def choose(op: str, tensor: Tensor, obstacle: str | None = None) -> str:
-    """The back end for a call on `tensor`. `obstacle` says why no kernel covers the other arguments."""
+def choose(op: str, tensor: Tensor, obstacle: str | None = None, others: Sequence[Tensor | None] = ()) -> str:
+    """The back end for a call on `tensor`.
+
+    Args:
+        obstacle: why no kernel covers the call, if the op knows of a reason.
+        others: the call's other tensors.
+    """
     if tensor.dtype == torch.float64:
         obstacle = "no kernel takes float64"
-    return _choose(op, tensor.device.type, obstacle or _torch_state.transform(), requested())
+    elif op not in _OPAQUE:
+        obstacle = obstacle or _torch_state.transform() or _foreign_subclass(tensor, *others)
+    return _choose(op, tensor.device.type, obstacle, requested())
+
+
+def _foreign_subclass(*tensors: Tensor | None) -> str | None:
+    for tensor in tensors:
+        if tensor is not None and _torch_state.computes_its_own_way(tensor):
+            return f"no kernel takes a {type(tensor).__name__}"
+    return None
 
 
 def explain(op: str, device: str) -> tuple[str, str]:

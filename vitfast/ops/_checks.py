@@ -7,6 +7,8 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
+from vitfast.ops._torch_state import has_storage
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -28,15 +30,16 @@ def check_tensor(
         raise ValueError(f"{name} is on device {value.device}, but the other tensors are on {device}")
     if shape is not None and not _has_shape(value, shape):
         raise ValueError(f"{name} must have shape ({', '.join(map(str, shape))}), not {tuple(value.shape)}")
-    if not torch.compiler.is_compiling() and _is_freed(value):
-        raise ValueError(f"{name} has had its storage freed")
+    if not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and _is_freed(value):
+        raise ValueError(f"{name} has had its storage freed or shrunk")
 
 
 def _is_freed(tensor: Tensor) -> bool:
     """As sharded training leaves a weight between uses. torch's own ops crash on such a tensor."""
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or not torch._C._has_storage(tensor):
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or not has_storage(tensor) or not tensor.numel():
         return False
-    return tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.untyped_storage().nbytes() <= (tensor.storage_offset() + last) * tensor.itemsize
 
 
 def _has_shape(tensor: Tensor, shape: Sequence[int | str]) -> bool:
@@ -79,12 +82,17 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype:
     return tensor.dtype
 
 
-def product_operand(
-    name: str, value: Tensor, shape: Sequence[int | str], like: Tensor | None = None
-) -> Tensor:
-    """Check an operand of a matrix product, cast it as autocast would, and hold it to the dtype of `like`."""
+def check_operand(name: str, value: Tensor, shape: Sequence[int | str], like: Tensor | None = None) -> None:
+    """For an operand of a matrix product, which after autocast must have the dtype of `like`."""
     check_tensor(name, value, shape, device=None if like is None else like.device)
-    dtype = autocast_dtype(value)
-    if like is not None and dtype != like.dtype:
-        raise TypeError(f"{name} has dtype {value.dtype}, but the other operands have {like.dtype}")
-    return value if dtype == value.dtype else value.to(dtype)
+    if like is not None and autocast_dtype(value) != autocast_dtype(like):
+        raise TypeError(f"{name} has dtype {value.dtype}, but the other operands have {autocast_dtype(like)}")
+
+
+def needs_cast(*operands: Tensor) -> bool:
+    """Whether autocast might change an operand. Where it has no kernel, that is asked anew at each call."""
+    return any(not (x.is_cpu or x.is_cuda) or autocast_dtype(x) != x.dtype for x in operands)
+
+
+def autocast(operand: Tensor) -> Tensor:
+    return operand.to(autocast_dtype(operand))

@@ -26,10 +26,11 @@ def keep_scale(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 0.0
 
 
-def drop(values: Tensor, seed: Tensor, p: float, rows: Tensor) -> Tensor:
+def drop(values: Tensor, seed: Tensor, p: float, rows: Tensor, columns: Tensor | None = None) -> Tensor:
     """The reference. `rows` numbers the rows of `values`, and has its shape less the last dimension."""
     first, second = seed.long() & _WORD
-    columns = torch.arange(values.shape[-1], device=values.device)
+    if columns is None:
+        columns = torch.arange(values.shape[-1], device=values.device)
     row_keys, column_keys = _mix(_mix(rows + first) ^ second), _mix(_mix(columns + second) ^ first)
     bits = (row_keys[..., None] ^ column_keys) * FIRST & _WORD
     bits = (bits ^ bits >> 16) * SECOND & _WORD

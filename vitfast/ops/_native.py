@@ -8,11 +8,6 @@ from torch import Tensor
 
 from vitfast import _C
 from vitfast.ops import _library
-from vitfast.ops._dropout import keep_scale, threshold
-
-
-def native_dropout(seed: Tensor | None, p: float) -> Any:
-    return _C.Dropout(seed, threshold(p), keep_scale(p))
 
 
 def run_on_device(tensor: Tensor, kernel: Callable[..., None], *args: Any) -> None:

@@ -7,7 +7,8 @@ import torch
 from vitfast.ops import _few_rows
 from vitfast.ops._add_layer_norm import selftest as add_layer_norm
 from vitfast.ops._attention import selftest as attention
-from vitfast.ops._backends import KERNELS, backend, extension
+from vitfast.ops._backends import KERNELS, extension
+from vitfast.ops._forcing import backend
 from vitfast.ops._gradient_mask import selftest as gradient_mask
 from vitfast.ops._nms import selftest as nms
 from vitfast.ops._patch_embed import selftest as patch_embed

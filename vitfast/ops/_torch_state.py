@@ -32,6 +32,17 @@ has_storage = _private("_has_storage", False)
 may_autocast = _private("_is_any_autocast_enabled", True)
 
 
+def _allocator(device: str) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """`torch.empty_strided` on the current device of a type. Compiled code's own takes a third as long."""
+    quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{device}", None)
+    return quick or (
+        lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    )
+
+
+empty_on_cpu, empty_on_gpu = _allocator("cpu"), _allocator("cuda")
+
+
 def is_eager() -> bool:
     """Whether nothing but the caller would see an op. It is `not (transform() or watcher())`, in a hurry."""
     return not (

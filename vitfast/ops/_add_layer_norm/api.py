@@ -1,5 +1,6 @@
 """Bias + dropout + residual + LayerNorm."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from vitfast.ops._add_layer_norm.problem import AddLayerNorm, sum_dtype
 from vitfast.ops._backends import choose
 from vitfast.ops._checks import FLOATS, check_flag, check_number, check_optional, check_tensor, needs_grad
 from vitfast.ops._dropout import draw_seed
+from vitfast.ops._plans import planned
 
 MAX_GPU_WIDTH = 16384
 
@@ -31,7 +33,9 @@ def add_layer_norm(
     Args:
         x: (...,D), such as the output of a linear layer.
         residual: the shape of `x`. It may be wider in dtype, as under autocast; the sum then is too.
-        weight, bias, eps: the LayerNorm's.
+        weight: (D), the LayerNorm's gain.
+        bias: (D), the LayerNorm's shift.
+        eps: is added to the variance.
         x_bias: (D), the bias that the linear layer left out.
         dropout_p: the share of `x` to drop. The seed comes from torch's generator.
         prenorm: also return the sum, which is the next residual of a pre-norm layer.
@@ -40,6 +44,22 @@ def add_layer_norm(
     Returns:
         The normalised sum, or with `prenorm` the pair (normalised sum, sum).
     """
+    plan = _plan(x, residual, weight, bias, x_bias, eps, dropout_p, prenorm, out_dtype)
+    return plan(x, residual, weight, bias, x_bias)
+
+
+@planned
+def _plan(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    x_bias: Tensor | None,
+    eps: float,
+    dropout_p: float,
+    prenorm: bool,
+    out_dtype: Any,
+) -> Callable[..., Any]:
     check_tensor("x", x)
     if x.dim() == 0 or x.shape[-1] == 0:
         raise ValueError(f"x must have a last dimension of at least 1, but has shape {tuple(x.shape)}")
@@ -55,27 +75,28 @@ def add_layer_norm(
     elif out_dtype not in (*FLOATS[:3], x.dtype):
         raise TypeError(f"out_dtype must be float32, bfloat16, float16 or the dtype of x, not {out_dtype}")
 
-    shape = x.shape
-    if x.dim() != 2:
-        x, residual = x.reshape(-1, width), None if residual is None else residual.reshape(-1, width)
-    seed = draw_seed(dropout_p, x.device)
-    out, total = _run(
-        AddLayerNorm(x, x_bias, residual, weight, bias, seed, dropout_p, eps, out_dtype), prenorm
-    )
-    if len(shape) != 2:
-        out, total = out.view(shape), total.view(shape) if prenorm else total
-    return (out, total) if prenorm else out
+    others = residual, weight, bias, x_bias
+    too_wide = x.is_cuda and width > MAX_GPU_WIDTH
+    obstacle = f"the GPU kernel takes rows up to {MAX_GPU_WIDTH} wide" if too_wide else None
+    backend = choose("add_layer_norm", x, obstacle, others)
+    kernel = _reference if backend == "reference" else op.forward.route(x, *others)
+    adds = x_bias is not None or residual is not None or dropout_p > 0
+    store_sum = adds and (prenorm or needs_grad(x, *others))
+    shape, device = x.shape, x.device
+
+    def on_rows(x: Tensor, residual: Any, weight: Any, bias: Any, x_bias: Any) -> Any:
+        seed = draw_seed(dropout_p, device)
+        out = kernel(backend, store_sum, x, x_bias, residual, weight, bias, seed, dropout_p, eps, out_dtype)
+        return (out[0], out[1] if adds else x) if prenorm else out[0]
+
+    def on_any_shape(x: Tensor, residual: Any, *parameters: Any) -> Any:
+        out = on_rows(
+            x.reshape(-1, width), None if residual is None else residual.reshape(-1, width), *parameters
+        )
+        return (out[0].view(shape), out[1].view(shape)) if prenorm else out.view(shape)
+
+    return on_rows if len(shape) == 2 else on_any_shape
 
 
-def _run(problem: AddLayerNorm, prenorm: bool) -> tuple[Tensor, Tensor]:
-    x = problem.x
-    too_wide = x.is_cuda and x.shape[1] > MAX_GPU_WIDTH
-    backend = choose(
-        "add_layer_norm", x, f"the GPU kernel takes rows up to {MAX_GPU_WIDTH} wide" if too_wide else None
-    )
-    if backend == "reference":
-        return reference.add_layer_norm(problem)
-    adds = problem.x_bias is not None or problem.residual is not None or problem.seed is not None
-    trains = needs_grad(x, problem.x_bias, problem.residual, problem.weight, problem.bias)
-    out, total, _ = op.forward(backend, adds and (prenorm or trains), *problem)
-    return out, total if adds else x
+def _reference(backend: str, store_sum: bool, *problem: Any) -> tuple[Tensor, Tensor]:
+    return reference.add_layer_norm(AddLayerNorm(*problem))

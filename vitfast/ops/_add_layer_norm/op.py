@@ -6,23 +6,34 @@ import torch
 from torch import Tensor
 
 from vitfast.ops import _library
+from vitfast.ops._add_layer_norm import reference
 from vitfast.ops._add_layer_norm.problem import AddLayerNorm, sum_dtype
+from vitfast.ops._dropout import drop
+
+
+def _allocate_results(backend: str, store_sum: bool, *fields: Any) -> tuple[Tensor, Tensor | None, None]:
+    problem = AddLayerNorm(*fields)
+    x = problem.x
+    total = _library.empty(x.shape, x, sum_dtype(x, problem.residual)) if store_sum else None
+    return _library.empty(x.shape, x, problem.out_dtype), total, None
+
+
+def _empty_stats(x: Tensor) -> Tensor:
+    return _library.empty((x.shape[0], 2), x, torch.float32)
 
 
 def _allocate_forward(backend: str, store_sum: bool, *fields: Any) -> tuple[Tensor, Tensor, Tensor]:
-    problem = AddLayerNorm(*fields)
-    x = problem.x
-    return (
-        _library.empty(x.shape, x, problem.out_dtype),
-        _library.empty(x.shape if store_sum else (0,), x, sum_dtype(x, problem.residual)),
-        _library.empty((x.shape[0], 2), x, torch.float32),
-    )
+    x, _, residual = fields[:3]
+    out, total, _ = _allocate_results(backend, store_sum, *fields)
+    return out, _library.empty((0,), x, sum_dtype(x, residual)) if total is None else total, _empty_stats(x)
 
 
-def _launch_forward(outputs: tuple[Tensor, ...], backend: str, store_sum: bool, *fields: Any) -> None:
+def _launch_forward(outputs: tuple[Any, ...], backend: str, store_sum: bool, *fields: Any) -> None:
     out, total, stats = outputs
+    if stats is None and backend == "triton":
+        stats = _empty_stats(out)
     _library.kernels(__package__, backend).forward(
-        AddLayerNorm(*fields), out, total if store_sum else None, stats
+        AddLayerNorm._make(fields), out, total if store_sum else None, stats
     )
 
 
@@ -49,14 +60,15 @@ def _launch_backward(
     )
 
 
-forward = _library.define(
+forward = _library.Op(
     "_add_layer_norm_forward(str backend, bool store_sum, Tensor x, Tensor? x_bias, Tensor? residual, "
     "Tensor? weight, Tensor? bias, Tensor? seed, float dropout_p, float eps, ScalarType out_dtype)"
     " -> (Tensor, Tensor, Tensor)",
     _allocate_forward,
     _launch_forward,
+    _allocate_results,
 )
-backward = _library.define(
+backward = _library.Op(
     "_add_layer_norm_backward(str backend, ScalarType x_dtype, ScalarType? residual_dtype, Tensor total, "
     "Tensor stats, Tensor? weight, Tensor? seed, float dropout_p, Tensor grad_out, Tensor? grad_total)"
     " -> (Tensor, Tensor, Tensor)",
@@ -66,36 +78,51 @@ backward = _library.define(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.backend, ctx.stored_sum, *fields = inputs
-    problem, (_, total, stats) = AddLayerNorm(*fields), output
-    ctx.dropout_p, ctx.x_dtype = problem.dropout_p, problem.x.dtype
-    ctx.residual_dtype = None if problem.residual is None else problem.residual.dtype
-    ctx.save_for_backward(total if ctx.stored_sum else problem.x, stats, problem.weight, problem.seed)
+    backend, stored_sum, x, _, residual, weight, _, seed, dropout_p, eps, _ = inputs
+    _, total, stats = output
+    ctx.settings = backend, stored_sum, x.dtype, None if residual is None else residual.dtype, dropout_p, eps
+    ctx.save_for_backward(total if stored_sum else x, stats, weight, seed)
     ctx.mark_non_differentiable(stats)
     ctx.set_materialize_grads(False)  # a post-norm layer never uses the sum
 
 
 def _gradients(ctx: Any, grad_out: Tensor | None, grad_total: Tensor | None, _: None) -> tuple[Any, ...]:
+    backend, stored_sum, x_dtype, residual_dtype, dropout_p, _ = ctx.settings
     total, stats, weight, seed = ctx.saved_tensors
-    grad_out = torch.zeros_like(total) if grad_out is None else grad_out
     # Without dropout, x and the residual have the same gradient, which is then written once.
-    shared = seed is None and ctx.residual_dtype == ctx.x_dtype
-    grad_x, grad_residual, (grad_weight, grad_bias, grad_x_bias) = backward(
-        ctx.backend,
-        ctx.x_dtype,
-        None if shared else ctx.residual_dtype,
-        total,
-        stats,
-        weight,
-        seed,
-        ctx.dropout_p,
-        grad_out,
-        grad_total if ctx.stored_sum else None,
+    shared = seed is None and residual_dtype == x_dtype
+    grad_x, grad_residual, grad_columns = backward(
+        *(backend, x_dtype, None if shared else residual_dtype, total, stats, weight, seed, dropout_p),
+        torch.zeros_like(total) if grad_out is None else grad_out,
+        grad_total if stored_sum else None,
     )
-    grads = None, None, grad_x, grad_x_bias, grad_x if shared else grad_residual, grad_weight, grad_bias
-    return *(grad if needed else None for grad, needed in zip(grads, ctx.needs_input_grad, strict=False)), *[
-        None
-    ] * 4
+    grad_weight, grad_bias, grad_x_bias = grad_columns.unbind()
+    return _needed(ctx, grad_x, grad_x_bias, grad_x if shared else grad_residual, grad_weight, grad_bias)
 
 
-_library.differentiate(forward, _save, _gradients)
+def _gradients_by_reference(ctx: Any, grad_out: Any, grad_total: Tensor | None, _: None) -> tuple[Any, ...]:
+    """The saved sum is the op's own output, so a second derivative flows back through the op."""
+    _, stored_sum, _, _, dropout_p, eps = ctx.settings
+    total, _, weight, seed = ctx.saved_tensors
+
+    def normalise(total: Tensor, weight: Tensor | None) -> Tensor:
+        problem = AddLayerNorm(total, None, None, weight, None, None, 0.0, eps, torch.float32)
+        return reference.add_layer_norm(problem)[0]
+
+    grad_out = torch.zeros_like(total) if grad_out is None else grad_out
+    grad_sum, grad_weight = _library.pull_back(normalise, (total, weight), grad_out)
+    grad_sum = torch.zeros_like(total) if grad_sum is None else grad_sum
+    if stored_sum and grad_total is not None:
+        grad_sum = grad_sum + grad_total
+    rows = torch.arange(len(total), device=total.device)
+    grad_x = grad_sum if seed is None else drop(grad_sum, seed, dropout_p, rows)
+    return _needed(ctx, grad_x, grad_x.sum(0), grad_sum, grad_weight, grad_out.sum(0))
+
+
+def _needed(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    """The gradients of x, x_bias, residual, weight and bias, in their places among the op's arguments."""
+    wanted = [grad if needed else None for grad, needed in zip(grads, ctx.needs_input_grad[2:7], strict=True)]
+    return None, None, *wanted, None, None, None, None
+
+
+_library.differentiate(forward, "add_layer_norm", _save, _gradients, _gradients_by_reference)

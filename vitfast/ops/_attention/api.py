@@ -1,15 +1,30 @@
 """Flash-style attention, dense and packed."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from vitfast.ops._attention import op, reference
 from vitfast.ops._attention.problem import Attention
 from vitfast.ops._backends import choose
-from vitfast.ops._checks import FLOATS, check_flag, check_number, check_tensor, product_operand
+from vitfast.ops._checks import (
+    FLOATS,
+    autocast,
+    check_flag,
+    check_number,
+    check_operand,
+    check_tensor,
+    needs_cast,
+    needs_grad,
+)
 from vitfast.ops._dropout import draw_seed
+from vitfast.ops._plans import planned
 
 MAX_GPU_HEAD_WIDTH = 128
+
+Plan = Callable[..., Tensor]  # takes q, k, v, the mask, and for packed tokens both offsets
 
 
 def attention(
@@ -25,7 +40,8 @@ def attention(
 
     Args:
         q: (B,H,queries,D), with any strides.
-        k, v: (B,H,keys,D), with any strides.
+        k: (B,H,keys,D), with any strides.
+        v: as `k`.
         attn_mask: broadcasts to (B,H,queries,keys). Boolean (True lets a query see a key) or added to the
             scores. A query that sees no key gives zeros, and a key that no query sees may hold NaN.
         dropout_p: the share of weights to drop. The seed comes from torch's generator.
@@ -35,7 +51,7 @@ def attention(
     Returns:
         (B,H,queries,D).
     """
-    return _run(_dense_problem(q, k, v, attn_mask, dropout_p, is_causal, scale))
+    return _plan_dense(q, k, v, attn_mask, dropout_p, is_causal, scale)(q, k, v, attn_mask)
 
 
 def attention_packed(
@@ -53,30 +69,22 @@ def attention_packed(
 
     Args:
         q: (query tokens,H,D).
-        k, v: (key tokens,H,D).
+        k: (key tokens,H,D).
+        v: as `k`.
         q_offsets: integers (sequences + 1), rising from 0 to the number of tokens. Sequence i is
             `q[q_offsets[i]:q_offsets[i + 1]]`, and may be empty.
         k_offsets: the same for `k` and `v`; `q_offsets` by default.
         attn_mask: broadcasts to (sequences,H,most queries,most keys), indexed by position in the sequence.
+        dropout_p: the share of weights to drop.
+        is_causal: query i of a sequence sees its keys 0 to i.
+        scale: 1 / sqrt(D) by default.
 
     Returns:
         (query tokens,H,D).
     """
-    q = product_operand("q", q, ("tokens", "heads", "width"))
-    k = product_operand("k", k, ("tokens", *q.shape[1:]), q)
-    v = product_operand("v", v, (*k.shape[:2], "width"), q)
-    q_offsets = _checked_offsets("q_offsets", q_offsets, "sequences + 1", q)
-    if k_offsets is not None:
-        k_offsets = _checked_offsets("k_offsets", k_offsets, q_offsets.shape[0], k)
-    elif k.shape[0] == q.shape[0]:
-        k_offsets = q_offsets
-    else:
-        raise ValueError(f"k_offsets is needed: q has {q.shape[0]} tokens and k has {k.shape[0]}")
-
-    mask = _checked_mask(attn_mask, (q_offsets.shape[0] - 1, q.shape[1], "queries", "keys"), q)
-    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
-    problem = Attention(q, k, v, mask, q_offsets, k_offsets, *_settings(q, dropout_p, is_causal, scale))
-    return _run(problem).squeeze(0).transpose(0, 1)
+    plan = _plan_packed(q, k, v, q_offsets, k_offsets, attn_mask, dropout_p, is_causal, scale)
+    q_offsets = _as_int32(q_offsets)
+    return plan(q, k, v, attn_mask, q_offsets, q_offsets if k_offsets is None else _as_int32(k_offsets))
 
 
 def model_attention(
@@ -107,66 +115,116 @@ def attention_with_weights(
     head_mask: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """For the options of a model that need the whole matrix of weights, which only the reference builds."""
-    return reference.attention_with_weights(
-        _dense_problem(q, k, v, attn_mask, dropout_p, False, scale), head_mask
-    )
+    check_dense(q, k, v, attn_mask)
+    dropout_p, _, scale = _checked_settings(q, dropout_p, False, scale)
+    tensors = *map(autocast, (q, k, v)), _in_four_dimensions(attn_mask)
+    problem = Attention(*tensors, None, None, draw_seed(dropout_p, q.device), dropout_p, False, scale)
+    return reference.attention_with_weights(problem, head_mask)
 
 
-def _dense_problem(
+@planned
+def _plan_dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *settings: Any) -> Plan:
+    check_dense(q, k, v, mask)
+    return _plan(q, k, v, mask, (), *_checked_settings(q, *settings))
+
+
+@planned
+def _plan_packed(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    attn_mask: Tensor | None,
+    q_offsets: Tensor,
+    k_offsets: Tensor | None,
+    mask: Tensor | None,
+    *settings: Any,
+) -> Plan:
+    check_operand("q", q, ("tokens", "heads", "width"))
+    check_operand("k", k, ("tokens", *q.shape[1:]), q)
+    check_operand("v", v, (*k.shape[:2], "width"), q)
+    _check_offsets("q_offsets", q_offsets, "sequences + 1", q)
+    if k_offsets is not None:
+        _check_offsets("k_offsets", k_offsets, q_offsets.shape[0], k)
+    elif k.shape[0] != q.shape[0]:
+        raise ValueError(f"k_offsets is needed: q has {q.shape[0]} tokens and k has {k.shape[0]}")
+    _check_mask(mask, (q_offsets.shape[0] - 1, q.shape[1], "queries", "keys"), q)
+    return _plan(q, k, v, mask, (q_offsets, k_offsets), *_checked_settings(q, *settings))
+
+
+def _plan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    offsets: tuple[Tensor | None, ...],
     dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-) -> Attention:
-    q = product_operand("q", q, ("batch", "heads", "queries", "width"))
-    batch, heads, queries, width = q.shape
-    k = product_operand("k", k, (batch, heads, "keys", width), q)
-    v = product_operand("v", v, (batch, heads, k.shape[2], "width"), q)
-    mask = _checked_mask(attn_mask, (batch, heads, queries, k.shape[2]), q)
-    return Attention(q, k, v, mask, None, None, *_settings(q, dropout_p, is_causal, scale))
+    causal: bool,
+    scale: float,
+) -> Plan:
+    backend = choose("attention", q, obstacle(q, v, mask), (k, v, mask))
+    kernel = _reference if backend == "reference" else op.forward.route(q, k, v, mask, *offsets)
+    casts, widens_mask, device = needs_cast(q, k, v), mask is not None and mask.dim() < 4, q.device
+
+    def run(
+        q: Tensor, k: Tensor, v: Tensor, mask: Any, q_offsets: Any = None, k_offsets: Any = None
+    ) -> Tensor:
+        if casts:
+            q, k, v = autocast(q), autocast(k), autocast(v)
+        if widens_mask:
+            mask = _in_four_dimensions(mask)
+        seed = draw_seed(dropout_p, device)
+        return kernel(backend, q, k, v, mask, q_offsets, k_offsets, seed, dropout_p, causal, scale)[0]
+
+    return run
 
 
-def _run(problem: Attention) -> Tensor:
-    backend = choose("attention", problem.q, _obstacle(problem))
-    return reference.attention(problem) if backend == "reference" else op.forward(backend, *problem)[0]
+def _reference(backend: str, *problem: Any) -> tuple[Tensor]:
+    return (reference.attention(Attention(*problem)),)
 
 
-def _obstacle(problem: Attention) -> str | None:
-    if problem.v.shape[3] != problem.q.shape[3]:
+def obstacle(q: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
+    """Why no kernel covers a call, if none does."""
+    if v.shape[-1] != q.shape[-1]:
         return "no kernel takes values of another width than the keys'"
-    if problem.mask is not None and problem.mask.requires_grad and torch.is_grad_enabled():
+    if needs_grad(mask):
         return "no kernel gives attn_mask a gradient"
-    if problem.q.is_cuda and problem.q.shape[3] > MAX_GPU_HEAD_WIDTH:
+    if q.is_cuda and q.shape[-1] > MAX_GPU_HEAD_WIDTH:
         return f"the GPU kernel takes heads up to {MAX_GPU_HEAD_WIDTH} wide"
     return None
 
 
-def _settings(
+def check_dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+    check_operand("q", q, ("batch", "heads", "queries", "width"))
+    batch, heads, queries, width = q.shape
+    check_operand("k", k, (batch, heads, "keys", width), q)
+    check_operand("v", v, (batch, heads, k.shape[2], "width"), q)
+    _check_mask(mask, (batch, heads, queries, k.shape[2]), q)
+
+
+def _checked_settings(
     q: Tensor, dropout_p: float, is_causal: bool, scale: float | None
-) -> tuple[Tensor | None, float, bool, float]:
-    if q.shape[3] == 0:
+) -> tuple[float, bool, float]:
+    if q.shape[-1] == 0:
         raise ValueError("q must have heads at least 1 wide")
     dropout_p = check_number("dropout_p", dropout_p, 0, 1)
     check_flag("is_causal", is_causal)
-    scale = q.shape[3] ** -0.5 if scale is None else check_number("scale", scale)
-    return draw_seed(dropout_p, q.device), dropout_p, is_causal, scale
+    return dropout_p, is_causal, q.shape[-1] ** -0.5 if scale is None else check_number("scale", scale)
 
 
-def _checked_offsets(name: str, offsets: Tensor, length: int | str, tokens: Tensor) -> Tensor:
+def _check_offsets(name: str, offsets: Tensor, length: int | str, tokens: Tensor) -> None:
     check_tensor(name, offsets, (length,), (torch.int32, torch.int64), tokens.device)
     if offsets.shape[0] == 0:
         raise ValueError(f"{name} must hold at least its first value, 0")
+
+
+def _as_int32(offsets: Tensor) -> Tensor:
     if offsets.dtype == torch.int64:
         offsets = offsets.clamp(-1, 2**31 - 1).int()  # a bad offset must not wrap into a good one
     return offsets.contiguous()
 
 
-def _checked_mask(mask: Tensor | None, shape: tuple[int | str, ...], q: Tensor) -> Tensor | None:
+def _check_mask(mask: Tensor | None, shape: tuple[int | str, ...], q: Tensor) -> None:
     if mask is None:
-        return None
+        return
     dtypes = (torch.bool, *(FLOATS if q.dtype == torch.float64 else FLOATS[:3]))
     check_tensor("attn_mask", mask, dtypes=dtypes, device=q.device)
     pairs = zip(mask.shape[::-1], shape[::-1], strict=False)
@@ -176,4 +234,7 @@ def _checked_mask(mask: Tensor | None, shape: tuple[int | str, ...], q: Tensor) 
         raise ValueError(
             f"attn_mask must broadcast to ({', '.join(map(str, shape))}), but has shape {tuple(mask.shape)}"
         )
-    return mask if mask.dim() == 4 else mask[(None,) * (4 - mask.dim())]
+
+
+def _in_four_dimensions(mask: Tensor | None) -> Tensor | None:
+    return mask if mask is None or mask.dim() == 4 else mask[(None,) * (4 - mask.dim())]

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from vitfast.ops import _library
-from vitfast.ops._attention.problem import Attention
+from vitfast.ops._attention import reference
+from vitfast.ops._attention.problem import Attention, as_batch
 
 _PROBLEM = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? q_offsets, Tensor? k_offsets, Tensor? seed, "
@@ -16,16 +17,28 @@ _PROBLEM = (
 
 def _empty_like(tensor: Tensor) -> Tensor:
     """Heads that were split from a projection stay interleaved, so that merging them again is a view."""
-    interleaved = tensor.stride(1) < tensor.stride(2)
+    interleaved = tensor.dim() == 4 and tensor.stride(1) < tensor.stride(2)
     return _library.empty(tensor.shape, tensor, order=(0, 2, 1, 3) if interleaved else None)
 
 
+def _empty_stats(q: Tensor) -> Tensor:
+    rows = q.shape[:3] if q.dim() == 4 else (1, q.shape[1], q.shape[0])
+    return _library.empty((*rows, 2), q, torch.float32)
+
+
 def _allocate_forward(backend: str, q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return _empty_like(q), _library.empty((*q.shape[:3], 2), q, torch.float32)
+    return _empty_like(q), _empty_stats(q)
 
 
-def _launch_forward(outputs: tuple[Tensor, Tensor], backend: str, *problem: Any) -> None:
-    _library.kernels(__package__, backend).forward(Attention(*problem), *outputs)
+def _allocate_result(backend: str, q: Tensor, *_: Any) -> tuple[Tensor, None]:
+    return _empty_like(q), None
+
+
+def _launch_forward(outputs: tuple[Tensor, Any], backend: str, *fields: Any) -> None:
+    problem, (out, stats) = Attention._make(fields), outputs
+    if backend == "triton":
+        problem, out, stats = problem.batched(), as_batch(out), _empty_stats(out) if stats is None else stats
+    _library.kernels(__package__, backend).forward(problem, out, stats)
 
 
 def _allocate_backward(
@@ -35,15 +48,22 @@ def _allocate_backward(
 
 
 def _launch_backward(
-    grads: tuple[Tensor, ...], backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, *problem: Any
+    grads: tuple[Tensor, ...], backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, *fields: Any
 ) -> None:
-    _library.kernels(__package__, backend).backward(Attention(*problem), out, stats, grad_out, grads)
+    problem = Attention._make(fields)
+    if backend == "triton":
+        problem, out, grad_out = problem.batched(), as_batch(out), as_batch(grad_out)
+        grads = tuple(map(as_batch, grads))
+    _library.kernels(__package__, backend).backward(problem, out, stats, grad_out, grads)
 
 
-forward = _library.define(
-    f"_attention_forward(str backend, {_PROBLEM}) -> (Tensor, Tensor)", _allocate_forward, _launch_forward
+forward = _library.Op(
+    f"_attention_forward(str backend, {_PROBLEM}) -> (Tensor, Tensor)",
+    _allocate_forward,
+    _launch_forward,
+    _allocate_result,
 )
-backward = _library.define(
+backward = _library.Op(
     f"_attention_backward(str backend, Tensor out, Tensor stats, Tensor grad_out, {_PROBLEM})"
     " -> (Tensor, Tensor, Tensor)",
     _allocate_backward,
@@ -65,4 +85,14 @@ def _gradients(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | Non
     return None, *backward(ctx.backend, out, stats, grad_out, *tensors, *ctx.settings), *[None] * 7
 
 
-_library.differentiate(forward, _save, _gradients)
+def _gradients_by_reference(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    out, _, q, k, v, *rest = ctx.saved_tensors
+
+    def attend(*operands: Tensor) -> Tensor:
+        return reference.attention(Attention._make((*operands, *rest, *ctx.settings)))
+
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    return None, *_library.pull_back(attend, (q, k, v), grad_out), *[None] * 7
+
+
+_library.differentiate(forward, "attention", _save, _gradients, _gradients_by_reference)

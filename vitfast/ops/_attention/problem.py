@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Attention(NamedTuple):
-    q: Tensor  # (B,H,N,D), any strides; packed tokens are one batch entry
+    q: Tensor  # (B,H,N,D), any strides; packed tokens are (N,H,D), or one batch entry
     k: Tensor
     v: Tensor
     mask: Tensor | None  # 4-D, broadcasts to (sequences,H,queries,keys)
@@ -17,6 +17,10 @@ class Attention(NamedTuple):
     dropout_p: float
     causal: bool
     scale: float
+
+    def batched(self) -> "Attention":
+        """With packed tokens as one batch entry, which the other methods expect."""
+        return Attention(as_batch(self.q), as_batch(self.k), as_batch(self.v), *self[3:])
 
     @property
     def sequences(self) -> int:
@@ -42,6 +46,10 @@ class Attention(NamedTuple):
             _spans("q_offsets", self.q_offsets, self.q.shape[2], rows),
             _spans("k_offsets", self.k_offsets, self.k.shape[2], columns),
         )
+
+
+def as_batch(tensor: Tensor) -> Tensor:
+    return tensor.transpose(0, 1)[None] if tensor.dim() == 3 else tensor
 
 
 def _spans(name: str, offsets: Tensor, tokens: int, mask_size: int) -> list[range]:

@@ -15,7 +15,8 @@ def masked_grad_merge(text_grad: Tensor | None, image_grad: Tensor | None, mask:
     To merge a whole model in place, with one bit per element, use `vitfast.GradientMask`.
 
     Args:
-        text_grad, image_grad: of one shape and dtype, with any strides. One may be None, for zeros.
+        text_grad: with any strides, or None for zeros.
+        image_grad: of the same shape and dtype, or None for zeros. They cannot both be None.
         mask: bool, of the same shape.
     """
     name, given = ("image_grad", image_grad) if text_grad is None else ("text_grad", text_grad)
@@ -25,5 +26,5 @@ def masked_grad_merge(text_grad: Tensor | None, image_grad: Tensor | None, mask:
     if image_grad is not None:
         check_tensor("image_grad", image_grad, given.shape, (given.dtype,), given.device)
     check_tensor("mask", mask, given.shape, (torch.bool,), given.device)
-    merge = reference.merge if choose("masked_grad_merge", given) == "reference" else op.merge
-    return merge(text_grad, image_grad, mask)
+    backend = choose("masked_grad_merge", given, None, (image_grad, mask))
+    return (reference.merge if backend == "reference" else op.merge)(text_grad, image_grad, mask)

@@ -1,7 +1,7 @@
 """Non-maximum suppression. All four functions take boxes as (x1, y1, x2, y2), and rank and compare alike."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from vitfast.ops._backends import choose
 from vitfast.ops._checks import FLOATS, check_number, check_tensor
 from vitfast.ops._nms import op
 from vitfast.ops._nms.conventions import CONVENTIONS
+from vitfast.ops._plans import planned
 
 MAX_BOXES = 2**31 - 1
 _CLASS_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool, *FLOATS)
@@ -33,8 +34,7 @@ def nms(
         convention: "torchvision" suppresses at IoU > threshold, and gives exactly torchvision's CPU result.
             "legacy_cuda" adds 1 to each side; "legacy_cpu" does too, and suppresses at IoU >= threshold.
     """
-    check_tensor("boxes", boxes, ("N", 4))
-    return _kept(boxes, scores, None, iou_threshold, max_output, convention)
+    return _plan(boxes, scores, None, iou_threshold, max_output, convention)(boxes, scores, None)
 
 
 def batched_nms(
@@ -46,12 +46,21 @@ def batched_nms(
     max_output: int | None = None,
     convention: str = "torchvision",
 ) -> Tensor:
-    """`nms` in which boxes with different `idxs` (N) never suppress each other. No coordinate is shifted."""
+    """`nms` in which boxes with different `idxs` (N) never suppress each other. No coordinate is shifted.
+
+    Args:
+        boxes: (N,4).
+        scores: (N).
+        idxs: (N), each box's class.
+        iou_threshold: from 0 to 1.
+        max_output: stop after this many.
+        convention: as for `nms`.
+    """
     check_tensor("boxes", boxes, ("N", 4))
     check_tensor("idxs", idxs, boxes.shape[:1], _CLASS_DTYPES, boxes.device)
     # Only equality matters, so a float stands for its bits. Adding zero makes -0 and 0 the same.
     classes = (idxs.double() + 0.0).view(torch.int64) if idxs.is_floating_point() else idxs.long()
-    return _kept(boxes, scores, classes, iou_threshold, max_output, convention)
+    return _plan(boxes, scores, classes, iou_threshold, max_output, convention)(boxes, scores, classes)
 
 
 def nms_padded(
@@ -68,7 +77,10 @@ def nms_padded(
     Args:
         boxes: (B,N,4).
         scores: (B,N).
+        iou_threshold: from 0 to 1.
+        max_output: the most that an image keeps.
         valid: bool (B,N). A box that is not valid is neither kept nor able to suppress.
+        convention: as for `nms`.
 
     Returns:
         The int64 indices (B,max_output), padded with -1, and how many each image kept (B).
@@ -92,7 +104,9 @@ def multiclass_nms(
     Args:
         boxes: (N,4), whose overlaps are computed once for all classes; or (N,C,4), a box per class.
         scores: (N,C).
+        iou_threshold: from 0 to 1.
         valid: bool (N,C), such as `scores > 0.2`. An entry that is not valid takes no part.
+        convention: as for `nms`.
 
     Returns:
         bool (N,C): whether box n survived in class c.
@@ -107,24 +121,33 @@ def multiclass_nms(
     )
 
 
-def _kept(
+@planned
+def _plan(
     boxes: Tensor,
     scores: Tensor,
     classes: Tensor | None,
     iou_threshold: float,
     max_output: int | None,
     convention: str,
-) -> Tensor:
+) -> Callable[..., Tensor]:
+    check_tensor("boxes", boxes, ("N", 4))
     length = boxes.shape[0]
     backend = _backend(boxes, scores, (length,), None, convention)
     iou_threshold = check_number("iou_threshold", iou_threshold, 0, 1)
     quota = length if max_output is None else min(_quota(max_output), length)
-    indices, counts = op.select(backend, quota, boxes, scores, None, classes, iou_threshold, convention)
-    count = counts.item()
-    if torch.compiler.is_compiling():
-        torch._check(count >= 0)
-        torch._check(count <= quota)
-    return indices[:count]
+    select, is_traced = op.select.route(boxes, scores, classes), torch.jit.is_tracing()
+
+    def keep(boxes: Tensor, scores: Tensor, classes: Tensor | None) -> Tensor:
+        indices, counts = select(backend, quota, boxes, scores, None, classes, iou_threshold, convention)
+        if is_traced:  # a trace would keep the count as a constant
+            return indices[indices >= 0]
+        count = counts.item()
+        if torch.compiler.is_compiling():
+            torch._check(count >= 0)
+            torch._check(count <= quota)
+        return indices[:count]
+
+    return keep
 
 
 def _backend(

@@ -54,13 +54,13 @@ def _launch_mark(
     _library.kernels(__package__, backend).mark(survived.t(), boxes, scores.t(), valid, rule)
 
 
-select = _library.define(
+select = _library.Op(
     "_nms_select(str backend, SymInt quota, Tensor boxes, Tensor scores, Tensor? valid, Tensor? classes, "
     "float iou_threshold, str convention) -> (Tensor, Tensor)",
     _allocate_select,
     _launch_select,
 )
-mark = _library.define(
+mark = _library.Op(
     "_nms_mark(str backend, Tensor boxes, Tensor scores, Tensor? valid, float iou_threshold, str convention)"
     " -> Tensor",
     _allocate_mark,

@@ -1,10 +1,14 @@
 """Patch embedding."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor
 
 from vitfast.ops._backends import choose
-from vitfast.ops._checks import check_optional, product_operand
+from vitfast.ops._checks import autocast, check_operand, check_optional, needs_cast
 from vitfast.ops._patch_embed import op, reference
+from vitfast.ops._plans import planned
 
 
 def patch_embed(
@@ -26,10 +30,15 @@ def patch_embed(
     Returns:
         (B,tokens,D), patches in row-major order.
     """
-    images = product_operand("images", images, ("batch", "channels", "height", "width"))
-    weight = product_operand(
-        "weight", weight, ("features", "channels", "patch height", "patch width"), images
-    )
+    return _plan(images, weight, bias, cls_token, pos_embed)(images, weight, bias, cls_token, pos_embed)
+
+
+@planned
+def _plan(
+    images: Tensor, weight: Tensor, bias: Tensor | None, cls_token: Tensor | None, pos_embed: Tensor | None
+) -> Callable[..., Tensor]:
+    check_operand("images", images, ("batch", "channels", "height", "width"))
+    check_operand("weight", weight, ("features", "channels", "patch height", "patch width"), images)
     if weight.numel() == 0:
         raise ValueError(f"weight must not be empty, but has shape {tuple(weight.shape)}")
     features, channels, patch_height, patch_width = weight.shape
@@ -44,7 +53,15 @@ def patch_embed(
     check_optional("cls_token", cls_token, (1, 1, features), images)
     check_optional("pos_embed", pos_embed, (1, op.token_count(images, weight, cls_token), features), images)
 
-    backend = choose("patch_embed", images)
-    if backend == "reference":
-        return reference.patch_embed(images, weight, bias, cls_token, pos_embed)
-    return op.forward(backend, images, weight, bias, cls_token, pos_embed)
+    others = weight, bias, cls_token, pos_embed
+    backend = choose("patch_embed", images, None, others)
+    kernel, casts = op.forward.route(images, *others), needs_cast(images, weight)
+
+    def run(images: Tensor, weight: Tensor, *addends: Any) -> Tensor:
+        if casts:
+            images, weight = autocast(images), autocast(weight)
+        if backend == "reference":
+            return reference.patch_embed(images, weight, *addends)
+        return kernel(backend, images, weight, *addends)
+
+    return run

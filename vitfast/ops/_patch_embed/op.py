@@ -1,11 +1,13 @@
 """Patch embedding's kernels as torch ops."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vitfast.ops import _library
+from vitfast.ops._patch_embed import reference
 
 
 def token_count(images: Tensor, weight: Tensor, cls_token: Tensor | None) -> int:
@@ -59,13 +61,13 @@ def _launch_backward(
     )
 
 
-forward = _library.define(
+forward = _library.Op(
     "_patch_embed_forward(str backend, Tensor images, Tensor weight, Tensor? bias, Tensor? cls_token, "
     "Tensor? pos_embed) -> Tensor",
     _allocate_forward,
     _launch_forward,
 )
-backward = _library.define(
+backward = _library.Op(
     "_patch_embed_backward(str backend, Tensor images, Tensor weight, Tensor grad_patches, bool for_images, "
     "bool for_weight) -> (Tensor, Tensor)",
     _allocate_backward,
@@ -79,11 +81,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(images, weight)
 
 
-def _gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-    _, for_images, for_weight, *for_addends = wanted = ctx.needs_input_grad
+def _gradients(ctx: Any, grad_out: Tensor, by_reference: bool = False) -> tuple[Tensor | None, ...]:
+    _, for_images, for_weight, *for_addends = wanted = ctx.needs_input_grad[:6]
     grads: list[Tensor | None] = [None] * 6
-    if for_images or for_weight:
-        grad_patches = grad_out[:, ctx.first_patch :]
+    grad_patches = grad_out[:, ctx.first_patch :]
+    if by_reference:
+        project = functools.partial(reference.patch_embed, bias=None, cls_token=None, pos_embed=None)
+        grads[1:3] = _library.pull_back(project, ctx.saved_tensors, grad_patches)
+    elif for_images or for_weight:
         grads[1:3] = backward(ctx.backend, *ctx.saved_tensors, grad_patches, for_images, for_weight)
     if any(for_addends):
         per_token = grad_out.sum(0, keepdim=True, dtype=torch.float32)
@@ -91,4 +96,6 @@ def _gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(grad if needed else None for grad, needed in zip(grads, wanted, strict=True))
 
 
-_library.differentiate(forward, _save, _gradients)
+_library.differentiate(
+    forward, "patch_embed", _save, _gradients, functools.partial(_gradients, by_reference=True)
+)

@@ -1,0 +1,216 @@
+// Reads torch's tensors from Python objects: as a View or a Flat for a kernel, or as the key of a plan.
+#include <algorithm>
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#include "bindings/dlpack.h"
+#include "bindings/tensor_caster.h"
+
+namespace py = pybind11;
+
+namespace vitfast {
+namespace {
+
+// Filled at import and never released: they outlive this module.
+const dlpack::Exchange* exchange;
+PyTypeObject *tensor_type, *parameter_type, *dtype_type;
+
+// Looking an attribute up by an interned name is several times faster than by a C string.
+struct Name {
+  const py::handle text;
+
+  explicit Name(const char* name) : text(PyUnicode_InternFromString(name)) {}
+
+  py::object of(py::handle object) const { return checked(PyObject_GetAttr(object.ptr(), text.ptr())); }
+  py::object call(py::handle object) const {
+    return checked(PyObject_CallMethodNoArgs(object.ptr(), text.ptr()));
+  }
+  int64_t number(py::handle object) const { return PyLong_AsLongLong(call(object).ptr()); }
+
+  static py::object checked(PyObject* result) {
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }
+};
+
+struct Described : dlpack::Tensor {
+  // False for what is not plain memory: a sparse, nested or meta tensor, or one that a transform wraps.
+  bool read(py::handle tensor) {
+    if (exchange->describe(tensor.ptr(), this)) return false;
+    data += byte_offset;
+    return true;
+  }
+
+  // The elements from its first to its last.
+  int64_t extent() const {
+    int64_t extent = 1;
+    for (int i = 0; i < dims; ++i) {
+      if (size[i] == 0) return 0;
+      extent += (size[i] - 1) * stride[i];
+    }
+    return extent;
+  }
+
+  Dtype dtype() const {
+    if (code == dlpack::kFloat && bits <= 32) return bits == 32 ? Dtype::float32 : Dtype::float16;
+    if (code == dlpack::kInt && bits >= 32) return bits == 32 ? Dtype::int32 : Dtype::int64;
+    if (code == dlpack::kBfloat) return Dtype::bfloat16;
+    if (code == dlpack::kBool) return Dtype::boolean;
+    if (code == dlpack::kUnsigned && bits == 8) return Dtype::uint8;
+    throw py::type_error("no native kernel takes a tensor of this dtype");
+  }
+};
+
+int64_t bytes_before(py::handle tensor, const Described& described) {
+  static const Name storage_offset("storage_offset");
+  return storage_offset.number(tensor) * described.bits / 8;
+}
+
+Described borrow(py::handle tensor) {
+  if (!PyObject_TypeCheck(tensor.ptr(), tensor_type)) throw py::type_error("a kernel was given no tensor");
+  Described described;
+  if (!described.read(tensor)) throw py::error_already_set();
+  if (described.extent() && reinterpret_cast<intptr_t>(described.data) <= bytes_before(tensor, described)) {
+    throw py::value_error("a tensor's storage has been freed");
+  }
+  return described;
+}
+
+// All that a call's checks and launches can depend on, as bytes. Of a tensor, that is all but its values
+// and its address, of which only two things count: the alignment, and which earlier tensor shares it.
+class Signature {
+ public:
+  std::string bytes;
+
+  // False for a value that it cannot sum up, or a tensor that a kernel cannot read as it lies.
+  bool add(PyObject* value) {
+    const PyTypeObject* type = Py_TYPE(value);
+    if (type == tensor_type || type == parameter_type) return put('t') && add_tensor(value);
+    if (value == Py_None || type == &PyBool_Type || type == dtype_type) return put('c') && put(value);
+    if (type == &PyFloat_Type) return put('f') && put(PyFloat_AS_DOUBLE(value));
+    if (type == &PyLong_Type) return put('i') && put(PyLong_AsLongLong(value)) && !PyErr_Occurred();
+    if (type == &PyUnicode_Type) {
+      Py_ssize_t length;
+      const char* text = PyUnicode_AsUTF8AndSize(value, &length);
+      return text && put('s') && put(length) && put(text, length);
+    }
+    if (type != &PyList_Type && type != &PyTuple_Type) return false;
+    put('[');
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i) {
+      PyObject* item = PySequence_Fast_GET_ITEM(value, i);
+      if (PyList_Check(item) || PyTuple_Check(item) || !add(item)) return false;
+    }
+    return put(']');
+  }
+
+ private:
+  std::vector<const char*> addresses;
+
+  bool add_tensor(py::handle tensor) {
+    static const Name is_neg("is_neg"), requires_grad("requires_grad"), storage("untyped_storage"),
+        nbytes("nbytes");
+    Described it;
+    if (!it.read(tensor) || is_neg.call(tensor).ptr() == Py_True) return false;
+    if (const int64_t extent = it.extent()) {
+      const int64_t before = bytes_before(tensor, it);
+      if (reinterpret_cast<intptr_t>(it.data) <= before) return false;
+      if (before + extent * it.bits / 8 > nbytes.number(storage.call(tensor))) return false;
+    }
+    put(&it.device_type, offsetof(dlpack::Tensor, lanes) - offsetof(dlpack::Tensor, device_type));
+    put(it.size, it.dims * sizeof(int64_t));
+    put(it.stride, it.dims * sizeof(int64_t));
+    addresses.push_back(it.data);
+    put<int32_t>(std::find(addresses.begin(), addresses.end(), it.data) - addresses.begin());
+    put<char>(reinterpret_cast<uintptr_t>(it.data) % 16);
+    return put(requires_grad.of(tensor).ptr() == Py_True);
+  }
+
+  bool put(const void* data, size_t count) {
+    bytes.append(static_cast<const char*>(data), count);
+    return true;
+  }
+  template <class T>
+  bool put(T value) {
+    return put(&value, sizeof value);
+  }
+};
+
+// Written against Python's own interface, since pybind11's dispatch would double its cost.
+PyObject* signature(PyObject*, PyObject* const* values, Py_ssize_t count) try {
+  Signature signature;
+  signature.bytes.reserve(1024);
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    if (signature.add(values[i])) continue;
+    PyErr_Clear();
+    Py_RETURN_NONE;
+  }
+  // A plan depends on this too, and `os.environ` takes longer than all the rest.
+  if (const char* forced = std::getenv("VITFAST_BACKEND")) signature.bytes += forced;
+  return PyBytes_FromStringAndSize(signature.bytes.data(), signature.bytes.size());
+} catch (py::error_already_set& error) {
+  error.restore();
+  return nullptr;
+}
+
+// A copy of nested tuples, in which each list `[i]` has become the address of `tensors[i]`.
+py::object with_addresses(py::handle form, const py::list& tensors) {
+  if (PyList_CheckExact(form.ptr())) {
+    const py::object tensor = tensors[py::reinterpret_borrow<py::list>(form)[0].cast<size_t>()];
+    Described described;
+    if (!PyObject_TypeCheck(tensor.ptr(), tensor_type)) throw py::type_error("a kernel was given no tensor");
+    if (!described.read(tensor)) throw py::error_already_set();
+    return py::int_(reinterpret_cast<uintptr_t>(described.data));
+  }
+  if (!PyTuple_CheckExact(form.ptr())) return py::reinterpret_borrow<py::object>(form);
+  const Py_ssize_t count = PyTuple_GET_SIZE(form.ptr());
+  py::tuple filled(count);
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    PyTuple_SET_ITEM(filled.ptr(), i,
+                     with_addresses(PyTuple_GET_ITEM(form.ptr(), i), tensors).release().ptr());
+  }
+  return filled;
+}
+
+}  // namespace
+
+View view_of(py::handle tensor) {
+  const Described described = borrow(tensor);
+  if (described.dims > View::kMaxDims) {
+    throw py::value_error("a native kernel was given more than 4 dimensions");
+  }
+  View view{described.data, described.dtype(), described.dims};
+  std::copy_n(described.size, view.dims, view.size);
+  std::copy_n(described.stride, view.dims, view.stride);
+  return view;
+}
+
+Flat flat_of(py::handle tensor) {
+  const Described described = borrow(tensor);
+  const int64_t extent = described.extent();
+  for (int64_t i = described.dims - 1, step = 1; i >= 0 && extent; step *= described.size[i--]) {
+    if (described.size[i] > 1 && described.stride[i] != step) {
+      throw py::value_error("a tensor must be contiguous");
+    }
+  }
+  return {described.data, described.dtype(), extent};
+}
+
+void bind_tensors(py::module_& module) {
+  const py::module_ torch = py::module_::import("torch");
+  const auto type = [](py::object found) { return reinterpret_cast<PyTypeObject*>(found.release().ptr()); };
+  tensor_type = type(torch.attr("Tensor"));
+  parameter_type = type(torch.attr("nn").attr("Parameter"));
+  dtype_type = type(torch.attr("dtype"));
+
+  exchange = py::capsule(torch.attr("Tensor").attr("__dlpack_c_exchange_api__"));
+  while (exchange && exchange->major_version != 1) exchange = exchange->previous;
+  if (!exchange || !exchange->describe) throw py::import_error("this torch does not speak DLPack 1");
+
+  module.def("with_addresses", with_addresses);
+  static PyMethodDef functions[] = {
+      {"signature", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(signature)), METH_FASTCALL}, {}};
+  if (PyModule_AddFunctions(module.ptr(), functions)) throw py::error_already_set();
+}
+
+}  // namespace vitfast
