@@ -1,10 +1,13 @@
-// Boxes laid out for comparing one with a vector of others: a plain list, and a tree for when there are many.
+// Boxes laid out for comparing one with a vector of others: a plain list, lists by place that can grow, and a
+// tree for when there are very many.
 #pragma once
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <limits>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "cpu/parallel.h"
@@ -20,7 +23,8 @@ struct BoxLanes {
   VITFAST_INLINE Floats intersection(const Box& box, float margin) const {
     const Floats width = min(x2, splat(box.x2)) - max(x1, splat(box.x1)) + margin,
                  height = min(y2, splat(box.y2)) - max(y1, splat(box.y1)) + margin;
-    return max(width, Floats{}) * max(height, Floats{});
+    const Floats zero = in_register(Floats{});  // GCC makes a comparison and a blend of a maximum with 0
+    return max(width, zero) * max(height, zero);
   }
 
   // The operations and their order are torchvision's, so that each IoU has the same bits.
@@ -62,6 +66,71 @@ class BoxList {
 
  private:
   std::vector<BoxLanes> vectors_;
+  int64_t size_ = 0;
+};
+
+// One list at first, and then a list for each upright strip of the picture, with the boxes whose centres lie
+// in it. At an IoU above t, two centres are within (1 - t) / 2t of either box's width, so a search reads only
+// the strips in that reach.
+class BoxStrips {
+ public:
+  explicit BoxStrips(OverlapRule rule) : rule_(rule) {}
+
+  void clear() {
+    strips_.resize(1);
+    strips_[0].clear();
+    size_ = 0;
+  }
+
+  void push_back(const Box& box) {
+    strips_[strips_.size() == 1 ? 0 : strip_at(centre_of(box))].push_back(box);
+    if (++size_ == kLongestList && rule_.limit >= kLeastLimit) spread();
+  }
+
+  bool overlaps(const Box& box) const {
+    if (strips_.size() == 1) return strips_[0].overlaps(box, rule_);
+    // The reach allows for all rounding but that of an area near underflow.
+    const float centre = centre_of(box);
+    const float reach = (box.x2 - box.x1 + 2 * rule_.margin) * reach_per_width_ + 1e-6f * std::abs(centre);
+    const bool bounded = box.area > 1e-30f;
+    const int own = strip_at(centre), first = bounded ? strip_at(centre - reach) : 0,
+              last = bounded ? strip_at(centre + reach) : kStrips - 1;
+    if (strips_[own].overlaps(box, rule_)) return true;
+    for (int i = first; i <= last; ++i) {
+      if (i != own && strips_[i].overlaps(box, rule_)) return true;
+    }
+    return false;
+  }
+
+  int64_t size() const { return size_; }
+  std::span<const BoxList> strips() const { return strips_; }
+
+ private:
+  static constexpr int kStrips = 32, kLongestList = 24 * kLanes;
+  static constexpr float kLeastLimit = 0.1f;  // below it, the reach covers most strips
+
+  static float centre_of(const Box& box) { return 0.5f * box.x1 + 0.5f * box.x2; }
+
+  // It never falls as x rises, and the outer strips have no end. So a poor range only costs time.
+  int strip_at(float x) const {
+    return std::min(std::max(0.0f, (x - left_) * strips_per_unit_), kStrips - 1.0f);
+  }
+
+  void spread() {
+    const BoxList all = std::exchange(strips_[0], {});
+    float left = INFINITY, right = -INFINITY;
+    for (int64_t i = 0; i < all.size(); ++i) {
+      left = std::min(left, centre_of(all[i])), right = std::max(right, centre_of(all[i]));
+    }
+    left_ = left, strips_per_unit_ = right > left ? kStrips / (right - left) : 0;
+    strips_.resize(kStrips);
+    for (int64_t i = 0; i < all.size(); ++i) strips_[strip_at(centre_of(all[i]))].push_back(all[i]);
+  }
+
+  const OverlapRule rule_;
+  const float reach_per_width_ = 0.5f / (0.99f * std::max(rule_.limit, kLeastLimit)) - 0.5f;
+  std::vector<BoxList> strips_{1};
+  float left_ = 0, strips_per_unit_ = 0;
   int64_t size_ = 0;
 };
 

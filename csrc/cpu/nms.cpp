@@ -1,7 +1,7 @@
 // Greedy NMS, a task per problem or class. Boxes are radix-sorted by score, and each is compared with those
-// kept so far, a vector at a time; so a quota ends the work, and the boxes after it are never read. Once many
-// are kept, the rest go into a tree, and each kept box strikes out only its neighbours. Problems over the
-// same boxes share one bit matrix of overlaps instead.
+// kept so far in the strips near it, a vector at a time; so a quota ends the work, and the boxes after it are
+// never read. Once many are kept, the rest go into a tree, and each kept box strikes out only its neighbours.
+// Problems over the same boxes share one bit matrix of overlaps instead.
 #include "cpu/boxes.h"
 #include "cpu/parallel.h"
 #include "cpu/radix_sort.h"
@@ -33,7 +33,8 @@ class Ranker {
 
 class Suppressor {
  public:
-  Suppressor(const Nms& nms, int threads) : boxes_(nms.boxes), rule_(nms.rule), threads_(threads) {}
+  Suppressor(const Nms& nms, int threads)
+      : boxes_(nms.boxes), rule_(nms.rule), threads_(threads), kept_(nms.rule) {}
 
   // Calls `keep(index)` for the first `quota` survivors, in order.
   template <class Keep>
@@ -46,7 +47,7 @@ class Suppressor {
     int64_t place = 0;
     for (kept_.clear(); place < count && kept_.size() < quota; ++place) {
       if (tree_pays && kept_.size() == kLongestScan) break;
-      if (const Box next = box(place); !kept_.overlaps(next, rule_)) {
+      if (const Box next = box(place); !kept_.overlaps(next)) {
         kept_.push_back(next);
         keep(index_of(ranks[place]));
       }
@@ -78,7 +79,9 @@ class Suppressor {
     const BoxTree tree(std::move(rest), rule_, threads_);
     std::vector<bool> suppressed(count);
     const auto suppress = [&](uint32_t place) -> bool { return suppressed[place] = true; };
-    for (int64_t i = 0; i < kept_.size(); ++i) tree.for_each_overlap(kept_[i], suppress);
+    for (const BoxList& strip : kept_.strips()) {
+      for (int64_t i = 0; i < strip.size(); ++i) tree.for_each_overlap(strip[i], suppress);
+    }
 
     std::vector<Neighbours> neighbours(count);
     tree.for_each_box(threads_, [&](uint32_t place, const Box& own) {
@@ -102,7 +105,7 @@ class Suppressor {
   const View boxes_;
   const OverlapRule rule_;
   const int threads_;
-  BoxList kept_;
+  BoxStrips kept_;
 };
 
 // One problem's row of the result. It starts with nothing kept.

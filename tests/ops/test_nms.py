@@ -146,6 +146,24 @@ def test_many_survivors_with_legacy_sides(native_target):
     assert run(native_target, ops.nms, boxes, scores, 0.25, convention="legacy_cuda") == expected
 
 
+@pytest.mark.parametrize(
+    ("scale", "shift"), [(1, 0), (1, 2e7), (1e-24, 0)], ids=["usual", "coarse", "underflow"]
+)
+@pytest.mark.parametrize("threshold", [0.1, 0.5, 0.9])
+def test_overlaps_at_the_edge_of_a_search(native_target, threshold, scale, shift):
+    """A narrow box at one end of a wide one has the farthest centre that its IoU allows."""
+    count = 700  # enough survivors for the CPU kernel to sort them into strips
+    left, top = 300 * torch.rand(count), 20.0 * torch.arange(count)
+    width = 100 * (1 + torch.rand(count))
+    cut = width * (1 - threshold) * (1 + 1e-3 * torch.randn(count))
+    at_left = torch.rand(count) < 0.5
+    wide = torch.stack([left, top, left + width, top + 10], dim=1)
+    narrow = torch.stack([left + cut * ~at_left, top, left + width - cut * at_left, top + 10], dim=1)
+    boxes = torch.cat([wide, narrow]) * scale + torch.tensor([shift, 0, shift, 0])
+    scores = torch.rand(2 * count)
+    assert run(native_target, ops.nms, boxes, scores, threshold) == by_torchvision(boxes, scores, threshold)
+
+
 def test_golden(native_target):
     folder = golden("nms")
     tensors = safetensors.torch.load_file(folder / "io.safetensors")
