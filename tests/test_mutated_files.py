@@ -33,6 +33,7 @@ READERS = {
     "rows.tsv": (table, 'sentence\tlabel\nan "odd" one\t1\nanother\t0\n'),
     "rows.csv": (table, 'sentence,label\n"one, two",1\nanother,0\n'),
     "rows.jsonl": (table, '{"sentence": "one", "label": 1}\n{"sentence": "two", "label": 0}\n'),
+    "rows.json": (table, '[{"sentence": "one", "label": 1},\n{"sentence": "two", "label": 0}]'),
     "aliases.txt": (Aliases, "cat,kitten\ndog,puppy\n"),
     "coco.json": (lambda path: read_coco(path, path.parent), json.dumps(COCO)),
     "labelmap.json": (LabelMap.read, '{"label_to_idx": {"cat": 1}, "attribute_to_idx": {"red": 1}}'),

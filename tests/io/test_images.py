@@ -1,8 +1,10 @@
+import struct
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
-from vitfast.io._images import find_images, open_image
+from vitfast.io import find_images, open_image, upright_rgb
 
 GREYS = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 PICTURE = Image.fromarray(GREYS).convert("RGB")
@@ -15,6 +17,13 @@ PICTURE = Image.fromarray(GREYS).convert("RGB")
         (PICTURE.quantize(), "gif"),
         (PICTURE.convert("CMYK"), "tif"),
         (Image.fromarray(GREYS.astype(np.uint16) * 257), "png"),
+        (Image.fromarray(GREYS.astype(np.uint16)), "png"),
+        (Image.fromarray((GREYS * (4095 / 255)).astype(np.uint16)), "tif"),
+        (Image.fromarray(GREYS.astype(np.int32)), "tif"),
+        (Image.fromarray(GREYS.astype(np.float32)), "tif"),
+        (Image.fromarray(GREYS.astype(np.float32) / 255), "tif"),
+        (Image.fromarray(np.dstack([0 * GREYS, 255 - GREYS])), "png"),  # black ink on nothing
+        (Image.fromarray(np.dstack([0 * GREYS + 255, GREYS])), "png"),  # white ink
     ],
 )
 def test_every_mode_gives_the_same_rgb(stored, suffix, tmp_path):
@@ -22,11 +31,58 @@ def test_every_mode_gives_the_same_rgb(stored, suffix, tmp_path):
     assert np.array_equal(open_image(path), PICTURE)
 
 
-def test_exif_rotation_is_applied(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    PICTURE.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
-    assert np.array_equal(open_image(tmp_path / "turned.png"), PICTURE)
+@pytest.mark.parametrize("mode", Image.MODES)
+def test_no_mode_turns_black(mode):
+    image = Image.new(mode, (2, 2), (200,) * Image.getmodebands(mode) if mode[0] not in "IF" else 200)
+    if mode[0] == "P":
+        image.putpalette(bytes(range(256)) * 3)
+    assert np.mean(upright_rgb(image)) > 10
+
+
+@pytest.mark.parametrize("values", [[-1, 1], [0, 1.5], [0, 1e9], [0, np.nan], [0, 1e-4]])
+def test_floats_of_no_known_scale_are_refused(values, tmp_path):
+    Image.fromarray(np.float32([values])).save(tmp_path / "a.tif")
+    with pytest.raises(ValueError, match=r"a\.tif.*what is white"):
+        open_image(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation_is_applied(orientation, suffix, tmp_path):
+    (exif := Image.Exif())[0x0112] = orientation
+    PICTURE.save(path := tmp_path / f"turned.{suffix}", exif=exif)
+    with Image.open(path) as stored:
+        assert np.array_equal(open_image(path), ImageOps.exif_transpose(stored))
+
+
+@pytest.mark.parametrize(
+    ("block", "size"),
+    [  # a quarter turn beside a resolution that is stored as text; noise
+        (b"II*\0" + struct.pack("<IHHHIIHHI4sI", 8, 2, 0x112, 3, 1, 6, 0x11A, 2, 3, b"72", 0), (4, 6)),
+        (b"no EXIF at all", (6, 4)),
+    ],
+)
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+def test_damaged_exif_does_not_cost_the_picture(block, size, suffix, tmp_path):
+    PICTURE.save(path := tmp_path / f"a.{suffix}", exif=b"Exif\0\0" + block)
+    assert open_image(path).size == size
+
+
+def test_linked_folders_are_followed_once_and_never_back(tmp_path):
+    for name in ("set/z/a.png", "store/b.png", "beside/c.png"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    links = {
+        "set/alias": "set/z",
+        "set/linked": "store",
+        "set/up": ".",
+        "store/back": "set",
+        "set/x": "set/x",
+    }
+    for name, target in links.items():
+        (tmp_path / name).symlink_to(tmp_path / target)
+    with pytest.warns(UserWarning, match="set/x is passed over"):
+        assert find_images([tmp_path / "set"]) == [tmp_path / "set/linked/b.png", tmp_path / "set/z/a.png"]
 
 
 @pytest.mark.parametrize("contents", [b"", b"not a picture", b"P6 9 9 255 cut", b"P6 60000 60000 255 huge"])

@@ -1,6 +1,8 @@
+import json
+
 import pytest
 
-from vitfast.io import _tables
+from vitfast.io import _json, _text, json_items, write_csv
 from vitfast.io._tables import read_table
 
 ROWS = [{"sentence": 'a "b", c', "label": "1"}, {"sentence": "é", "label": "0"}]
@@ -19,6 +21,7 @@ def read(tmp_path, content):
         'Reviews, 2021\n\nsentence;label;\n"a ""b"", c";1;\né;0;\n',
         '"sentence", "label"\r"a ""b"", c", 1\ré,0\r',
         '{"sentence": "a \\"b\\", c", "label": 1}\n\n{"Label": 0, "sentence": "\\u00e9"}\n',
+        '\ufeff[\r\n {"sentence": "a \\"b\\", c",\r\n "label": 1},{"label": 0, "sentence": "é"}]',
     ],
 )
 def test_forms_of_one_table(tmp_path, content):
@@ -36,12 +39,51 @@ def test_a_quotation_mark_in_a_tsv_need_not_close(tmp_path):
         ("sentence,label\na,1\nb, c,0\n", "line 3: 3 fields"),
         ('sentence,label\n"a,1\nb,0\n', "line 2: a stray quotation mark"),
         ("sentence,label,label\na,1,0\n", "2 columns are named label"),
-        ('{"sentence": "a", "label": 1}\n{"sentence": "a"\n', "line 2: expected one JSON object"),
+        ('{"sentence": "a", "label": 1}\n{"sentence": "a"\n', "line 2: not valid JSON"),
+        ('[{"sentence": "a", "label": 1},\n3]', "line 2: expected the columns"),
+        ('{"sentence": {"0": "a"}, "label": {"0": 1}}', "line 1: sentence holds a list or an object"),
         ("sentence,label\n".encode("utf-16"), "not UTF-8"),
         ("sentence,label\n" + "a" * 99 + ",1\n", "line 2: longer than"),
     ],
 )
 def test_faults_are_named(tmp_path, monkeypatch, content, message):
-    monkeypatch.setattr(_tables, "LONGEST_LINE", 80)
+    monkeypatch.setattr(_text, "LONGEST_LINE", 80)
     with pytest.raises(ValueError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize("text", ["a\tb", "a\nb", 'a "b"\n\nc'])
+def test_a_tsv_field_that_a_spreadsheet_quoted(tmp_path, text):
+    quoted = '"' + text.replace('"', '""') + '"'
+    for content in (f"sentence\tlabel\n{quoted}\t1\nc\t0\n", f"label\tsentence\r\n1\t{quoted}\r\n0\tc"):
+        assert read(tmp_path, content) == [{"sentence": text, "label": "1"}, {"sentence": "c", "label": "0"}]
+
+
+def test_a_csv_of_one_column(tmp_path):
+    (path := tmp_path / "a.CSV").write_text('text\n"a, b"\n')
+    assert [row.values for row in read_table(path, ["text"])] == [{"text": "a, b"}]
+
+
+def test_half_an_emoji_becomes_the_replacement_character(tmp_path):
+    assert read(tmp_path, r'{"sentence": "\ud83d\ude00 \ud83d", "label": 1}')[0]["sentence"] == "😀 \ufffd"
+
+
+def test_written_text_is_no_formula(tmp_path):
+    write_csv(tmp_path / "a.csv", [["=1+1", " @a", "-b", "+c", "d", -1]])
+    assert (tmp_path / "a.csv").read_text() == "'=1+1,' @a,'-b,'+c,d,-1\n"
+
+
+@pytest.mark.parametrize("items", [[], [12.5e-3, "a,]", {"b": [1, None]}, 1234, []]])
+@pytest.mark.parametrize("chunk", [1, 2, 3, 7, 99])
+def test_an_array_is_read_in_pieces_of_any_size(tmp_path, monkeypatch, items, chunk):
+    monkeypatch.setattr(_json, "_CHUNK", chunk)
+    for indent in (None, 2):
+        (path := tmp_path / "a.json").write_text(f" {json.dumps(items, indent=indent)}\n")
+        assert list(json_items(path)) == items
+
+
+@pytest.mark.parametrize("content", ["", "{}", "[1", "[1,]", "[1 2]", "[1] 2", "[" * 10**5], ids=len)
+def test_a_faulty_array_is_named(tmp_path, content):
+    (path := tmp_path / "a.json").write_text(content)
+    with pytest.raises(ValueError, match=r"a\.json.*JSON"):
+        list(json_items(path))

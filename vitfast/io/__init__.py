@@ -1,7 +1,9 @@
 """Reading users' files and writing ours. The names here are for the rest of vitfast."""
 
 from vitfast.io._checkpoints import STAGE_PREFIX, check_source, load_complete, staged_folder
+from vitfast.io._folders import files_in
 from vitfast.io._images import find_images, open_image, pictures_in, upright_rgb
+from vitfast.io._json import json_items
 from vitfast.io._limits import (
     BATCH,
     CLASSES,
@@ -19,8 +21,16 @@ from vitfast.io._limits import (
     limits_of,
     warn_unknown_fields,
 )
-from vitfast.io._tables import NoHeaderError, Row, read_lines, read_table, write_csv
-from vitfast.io._text import parse_json, read_json, read_settings, read_text, whole_characters, write_json
+from vitfast.io._tables import NoHeaderError, Row, read_table, write_csv
+from vitfast.io._text import (
+    parse_json,
+    read_json,
+    read_lines,
+    read_settings,
+    read_text,
+    whole_characters,
+    write_json,
+)
 from vitfast.io._tsv import TsvFile, tsv_line, write_tsv
 
 __all__: list[str] = []

@@ -1,23 +1,25 @@
-"""Tables of text with named columns: TSV, CSV and JSON Lines, in UTF-8, read a row at a time."""
+"""Tables of text with named columns: TSV, CSV, JSON Lines or a JSON array, in UTF-8, read a row at a time."""
 
 import csv
+import functools
 import itertools
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vitfast.io._checkpoints import staged_folder
-
-LONGEST_LINE = 2**24
+from vitfast.io._json import numbered_items
+from vitfast.io._text import open_text, parse_json, read_lines, whole_characters
 
 _SEPARATORS = "\t,;|"
 _HEADER_WITHIN = 20  # lines; a title or notes may come first
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 Layouts = Sequence[Sequence[str]]
+Records = Iterator[tuple[int, list[str]]]  # each after its first line's number
 
 
 class NoHeaderError(ValueError):
@@ -41,27 +43,24 @@ def read_table(
     """
     path = Path(path)
     if header:
-        return _rows(path, itertools.chain([(0, list(header))], _records(path, 1, "\t", False)), layouts[0])
-    top = list(itertools.islice(read_lines(path), _HEADER_WITHIN))
-    first = next((line.strip() for line in top if line.strip()), "")
-    if first.startswith("{"):
-        return _json_rows(path, layouts)
-    for (number, line), separator in itertools.product(enumerate(top, 1), _SEPARATORS):
-        names = [_plain(name) for name in line.split(separator)]
-        if layout := _match(names, layouts):
-            return _rows(path, _records(path, number, separator, '"' in line), layout)
+        return _rows(path, itertools.chain([(0, list(header))], _tab_records(path, 1)), layouts[0])
+    with open_text(path) as file:
+        opening = file.read(2**16).lstrip()
+    if re.match(r"\[\s*[{\]]", opening):
+        return _json_rows(path, numbered_items(path), layouts)
+    lines = enumerate(read_lines(path), 1)
+    if opening.startswith("{"):
+        items = ((n, parse_json(line, f"{path}, line {n}")) for n, line in lines if line.strip())
+        return _json_rows(path, items, layouts)
+    separators = _SEPARATORS if path.suffix.lower() != ".csv" else f",{_SEPARATORS}"  # for a lone column
+    for (number, line), separator in itertools.product(itertools.islice(lines, _HEADER_WITHIN), separators):
+        if layout := _match([_plain(name) for name in line.split(separator)], layouts):
+            bare = separator == "\t" and '"' not in line
+            return _rows(
+                path, _tab_records(path, number) if bare else _quoted(path, number, separator), layout
+            )
+    first = opening.partition("\n")[0]
     raise NoHeaderError(f"{path}: {_wanted(layouts)}, but it begins {first[:80]!r}")
-
-
-def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
-                if len(line) > LONGEST_LINE:
-                    raise ValueError(f"{path}, line {number}: longer than {LONGEST_LINE:,} characters")
-                yield line
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path}: not UTF-8 text ({error.reason}); save it as UTF-8") from error
 
 
 def write_csv(path: str | os.PathLike[str], rows: Iterable[Iterable[object]], separator: str = ",") -> None:
@@ -78,6 +77,7 @@ def write_csv(path: str | os.PathLike[str], rows: Iterable[Iterable[object]], se
         csv.writer(file, delimiter=separator, lineterminator="\n").writerows(map(inert, row) for row in rows)
 
 
+@functools.lru_cache(1024)
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
@@ -90,7 +90,7 @@ def _wanted(layouts: Layouts) -> str:
     return "expected the columns " + " or ".join(f"({', '.join(layout)})" for layout in layouts)
 
 
-def _rows(path: Path, records: Iterator[tuple[int, list[str]]], layout: Sequence[str]) -> Iterator[Row]:
+def _rows(path: Path, records: Records, layout: Sequence[str]) -> Iterator[Row]:
     start, names = next(records)
     header = [_plain(name) for name in names]
     for name in layout:
@@ -103,17 +103,30 @@ def _rows(path: Path, records: Iterator[tuple[int, list[str]]], layout: Sequence
         if len(fields) <= max(columns.values()) or any(field.strip() for field in fields[len(header) :]):
             raise ValueError(
                 f"{path}, line {line}: {len(fields)} fields, but the header has {len(header)}. "
-                "A text that holds a separator or a line break needs a quoted CSV, or JSON Lines"
+                "A text that holds a separator or a line break needs quotation marks"
             )
         yield Row(line, {name: fields[column].strip() for name, column in columns.items()})
 
 
-def _records(path: Path, start: int, separator: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+def _tab_records(path: Path, start: int) -> Records:
+    """A quotation mark is text, as in GLUE's files, unless the rows fit the header only if it quotes."""
+    with suppress(ValueError):
+        if not _equally_wide(_bare(path, start)) and _equally_wide(_quoted(path, start, "\t")):
+            return _quoted(path, start, "\t")
+    return ((number, list(map(_unquote, fields))) for number, fields in _bare(path, start))
+
+
+def _equally_wide(records: Records) -> bool:
+    return len({len(fields) for _, fields in records if any(map(str.strip, fields))}) == 1
+
+
+def _bare(path: Path, start: int) -> Records:
     lines = itertools.islice(read_lines(path), start - 1, None)
-    if separator == "\t" and not quoted:  # as GLUE's, where a quotation mark is text and may never close
-        for number, line in enumerate(lines, start):
-            yield number, [_unquote(field) for field in line.rstrip("\n").split("\t")]
-        return
+    return enumerate((line.rstrip("\n").split("\t") for line in lines), start)
+
+
+def _quoted(path: Path, start: int, separator: str) -> Records:
+    lines = itertools.islice(read_lines(path), start - 1, None)
     reader, number = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), start
     try:
         for fields in reader:
@@ -129,16 +142,14 @@ def _unquote(field: str) -> str:
     return match[1].replace('""', '"') if match else field
 
 
-def _json_rows(path: Path, layouts: Layouts) -> Iterator[Row]:
-    for number, line in enumerate(read_lines(path), 1):
-        if not line.strip():
-            continue
-        try:
-            record = {_plain(key): value for key, value in json.loads(line).items()}
-        except (ValueError, AttributeError) as error:
-            raise ValueError(f"{path}, line {number}: expected one JSON object on each line") from error
+def _json_rows(path: Path, items: Iterable[tuple[int, Any]], layouts: Layouts) -> Iterator[Row]:
+    for number, item in items:
+        record = {_plain(key): value for key, value in item.items()} if isinstance(item, dict) else {}
         if not (layout := _match(list(record), layouts)):
-            raise ValueError(f"{path}, line {number}: {_wanted(layouts)}")
-        layouts = [layout]
-        values = {name: record[_plain(name)] for name in layout}
-        yield Row(number, {name: "" if v is None else str(v).strip() for name, v in values.items()})
+            raise NoHeaderError(f"{path}, line {number}: {_wanted(layouts)}")
+        layouts, values = [layout], {}
+        for name in layout:
+            if isinstance(value := record[_plain(name)], (list, dict)):
+                raise ValueError(f"{path}, line {number}: {name} holds a list or an object, not one value")
+            values[name] = "" if value is None else whole_characters(str(value)).strip()
+        yield Row(number, values)

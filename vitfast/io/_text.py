@@ -1,30 +1,46 @@
-"""Text, JSON, YAML and TOML files, read whole and within bounds."""
+"""Text, JSON, YAML and TOML files, read within bounds."""
 
 import itertools
 import json
 import os
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import yaml
 
 LARGEST_FILE = 2**34  # bytes; the annotations of Objects365 take 6 GB
+LONGEST_LINE = 2**24  # characters, also in an item of a JSON array
 LARGEST_SETTINGS, MOST_SETTINGS, DEEPEST_SETTINGS = 2**20, 100_000, 32  # characters, values, levels
+
+
+@contextmanager
+def open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path}: not UTF-8 text ({error.reason}); save it as UTF-8") from error
 
 
 def read_text(path: str | os.PathLike[str], most: int = -1) -> str:
     """The whole of a UTF-8 file, which may have `most` characters."""
     _check_size(path)
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            text = file.read(most)
-            if file.read(1):
-                raise ValueError(f"{path}: longer than {most:,} characters")
-            return text
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path}: not UTF-8 text ({error.reason}); save it as UTF-8") from error
+    with open_text(path) as file:
+        text = file.read(most)
+        if file.read(1):
+            raise ValueError(f"{path}: longer than {most:,} characters")
+        return text
+
+
+def read_lines(path: str | os.PathLike[str]) -> Iterator[str]:
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
+            if len(line) > LONGEST_LINE:
+                raise ValueError(f"{path}, line {number}: longer than {LONGEST_LINE:,} characters")
+            yield line
 
 
 def whole_characters(text: str) -> str:

@@ -1,0 +1,38 @@
+"""Searching a folder at any depth."""
+
+import os
+import warnings
+from collections import deque
+from collections.abc import Container
+from pathlib import Path
+
+
+def files_in(folder: str | os.PathLike[str], suffixes: Container[str]) -> list[str]:
+    """The files that are not hidden, in order of name. A linked folder is followed, unless it leads back.
+
+    They come as strings, since a data set has millions of pictures, and a Path takes ten times as long.
+    """
+    found, seen, root = [], set(), Path(folder).resolve()
+    waiting = deque([os.fspath(folder)])
+    while waiting:
+        real = Path(parent := waiting.popleft()).resolve()
+        if real in seen or real in root.parents:
+            continue
+        seen.add(real)
+        for entry in _entries(parent):
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                # Links go last, so that a folder which can be reached in two ways keeps its own name.
+                (waiting.append if entry.is_symlink() else waiting.appendleft)(entry.path)
+            elif os.path.splitext(entry.name)[1].lower() in suffixes and os.path.isfile(entry):
+                found.append(entry.path)
+            elif entry.is_symlink() and not os.path.exists(entry):
+                warnings.warn(f"{entry.path} is passed over: the link leads nowhere", stacklevel=2)
+    return sorted(found, key=lambda path: path.split(os.sep))
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        return sorted((entry for entry in os.scandir(folder) if entry.name[0] != "."), key=os.fspath)
+    except PermissionError:
+        warnings.warn(f"{folder} is passed over: it may not be read", stacklevel=3)
+        return []
