@@ -1,6 +1,6 @@
 // Greedy NMS for a whole batch, with no word from the device to the host. The sorted boxes go by in slabs of
 // 1024, which is one bit each in a warp's 32 words. For each slab, the whole GPU strikes out what earlier
-// slabs' survivors overlap and writes the slab's own overlaps as a bit matrix, in tiles of 128 x 128; then
+// slabs' survivors overlap and, in the same launch, writes the slab's own overlaps as a bit matrix; then
 // one warp per problem walks that matrix. Once a problem has its quota, its blocks return at once.
 #include <algorithm>
 
@@ -42,8 +42,8 @@ struct State {
   const Rank* ranks;   // (P,length)
   int64_t* kept;       // (P,quota): the survivors so far
   int64_t* counts;     // (P)
-  uint32_t* struck;    // (P,32): the slab's boxes that earlier survivors overlap
-  uint32_t* overlaps;  // (P,slab size,slab words)
+  uint32_t* struck;    // (P,32): the slab's boxes that are absent, or that earlier survivors overlap
+  uint32_t* overlaps;  // (P,32 x slab words,slab words)
 
   __device__ bool is_full(int64_t problem) const { return counts[problem] >= quota; }
   __device__ Rank rank_at(int64_t problem, int64_t place) const { return ranks[problem * length + place]; }
@@ -65,16 +65,14 @@ __device__ bool overlap(const Candidate& one, const Candidate& other, OverlapRul
 }
 
 // A block has one tile of the slab, and every `shares`-th tile of the survivors.
-__global__ void __launch_bounds__(kTile)
-    strike_out(const __grid_constant__ State state, Slab slab, int shares) {
-  __shared__ Candidate survivors[kTile];
-  const int share = blockIdx.x % shares, row = blockIdx.x / shares % slab.tiles * kTile + threadIdx.x;
-  const int64_t problem = blockIdx.x / shares / slab.tiles, count = state.counts[problem];
+__device__ void strike_out(const State& state, Slab slab, int shares, int block, Candidate* survivors) {
+  const int share = block % shares, row = block / shares % slab.tiles * kTile + threadIdx.x;
+  const int64_t problem = block / shares / slab.tiles, count = state.counts[problem];
   if (state.is_full(problem)) return;
 
   const Rank rank = state.rank_at(problem, slab.first + lesser(row, slab.size - 1));
   const Candidate own = state.candidate(problem, index_of(rank));
-  bool struck = false;
+  bool struck = row >= slab.size || rank >= kFirstInvalid;
   for (int64_t first = share * kTile; first < count; first += shares * kTile) {
     const int size = lesser<int64_t>(count - first, kTile);
     if (const int i = threadIdx.x; i < size) {
@@ -84,36 +82,66 @@ __global__ void __launch_bounds__(kTile)
     for (int i = 0; i < size && !struck; ++i) struck = overlap(survivors[i], own, state.nms.rule);
     __syncthreads();
   }
-  if (struck && row < slab.size) atomicOr(&state.struck[problem * kWarp + row / 32], 1u << row % 32);
+  if (struck) atomicOr(&state.struck[problem * kWarp + row / 32], 1u << row % 32);
 }
 
-// A block has one tile of the matrix, and a thread one row of it. `kRanked` puts the boxes in the order of
-// their line, where a row tells only of later boxes. Otherwise they stay as given, and rows are whole.
+// A block has a tile's rows of the matrix, and a thread one word of a row. `kRanked` puts the boxes in the
+// order of their line, where a row tells only of later boxes. Otherwise they stay as given, and rows are
+// whole.
 template <bool kRanked>
-__global__ void __launch_bounds__(kTile) write_overlaps(const __grid_constant__ State state, Slab slab) {
-  __shared__ Candidate columns[kTile];
-  const int first_column = blockIdx.x % slab.tiles * kTile;
-  const int first_row = blockIdx.x / slab.tiles % slab.tiles * kTile, row = first_row + threadIdx.x;
-  const int64_t problem = blockIdx.x / slab.tiles / slab.tiles;
+__device__ void write_overlaps(const State& state, Slab slab, int block, Candidate* columns) {
+  const int word = block % slab.words, first_column = 32 * word;
+  const int first_row = block / slab.words % slab.tiles * kTile, row = first_row + threadIdx.x;
+  const int64_t problem = block / slab.words / slab.tiles;
   if (kRanked && (first_column < first_row || state.is_full(problem))) return;
 
   const auto candidate = [&](int i) {
     return state.candidate(problem, kRanked ? index_of(state.rank_at(problem, slab.first + i)) : i);
   };
-  const int size = lesser(slab.size - first_column, kTile);
+  const int size = lesser(slab.size - first_column, 32);
   if (const int i = threadIdx.x; i < size) columns[i] = candidate(first_column + i);
+  const Candidate own = candidate(lesser(row, slab.size - 1));
   __syncthreads();
   if (row >= slab.size) return;
 
-  const Candidate own = candidate(row);
-  for (int start = 0; start < size; start += 32) {
-    uint32_t bits = 0;
-    for (int i = start; i < lesser(start + 32, size); ++i) {
-      const bool wanted = !kRanked || first_column + i > row;
-      bits |= uint32_t{wanted && overlap(own, columns[i], state.nms.rule)} << (i - start);
-    }
-    state.overlaps[(problem * slab.size + row) * slab.words + (first_column + start) / 32] = bits;
+  uint32_t bits = 0;
+  for (int i = 0; i < size; ++i) {
+    const bool wanted = !kRanked || first_column + i > row;
+    bits |= uint32_t{wanted && overlap(own, columns[i], state.nms.rule)} << i;
   }
+  state.overlaps[(problem * 32 * slab.words + row) * slab.words + word] = bits;
+}
+
+__global__ void __launch_bounds__(kTile)
+    compare_slab(const __grid_constant__ State state, Slab slab, int shares, int strikers) {
+  __shared__ Candidate others[kTile];
+  if (const int block = blockIdx.x; block < strikers) {
+    strike_out(state, slab, shares, block, others);
+  } else {
+    write_overlaps<true>(state, slab, block - strikers, others);
+  }
+}
+
+__global__ void __launch_bounds__(kTile) compare_all(const __grid_constant__ State state, Slab slab) {
+  __shared__ Candidate others[32];
+  write_overlaps<false>(state, slab, blockIdx.x, others);
+}
+
+// One word of each of 32 rows of the matrix, and for this lane the rank of one of those rows.
+struct Rows {
+  uint32_t words[32];
+  Rank rank;
+};
+
+// Words that were never written are read too: they tell of boxes that are settled already, or absent.
+__device__ Rows load_rows(const State& state, Slab slab, int64_t problem, int word, int lane) {
+  const uint32_t* column =
+      state.overlaps + (problem * slab.words + word) * 32 * slab.words + lesser(lane, slab.words - 1);
+  Rows rows;
+#pragma unroll
+  for (int bit = 0; bit < 32; ++bit) rows.words[bit] = column[bit * slab.words];
+  rows.rank = state.rank_at(problem, slab.first + lesser(word * 32 + lane, slab.size - 1));
+  return rows;
 }
 
 // A warp per problem. Lane w holds word w of what is suppressed, and word w of the 32 rows in hand. So the
@@ -126,30 +154,21 @@ __global__ void __launch_bounds__(kWarp) keep_survivors(const __grid_constant__ 
 
   uint32_t suppressed = state.struck[problem * kWarp + lane];
   state.struck[problem * kWarp + lane] = 0;  // for the next slab
-  for (int bit = 0; bit < 32; ++bit) {
-    const int i = lane * 32 + bit;
-    suppressed |= uint32_t{i >= slab.size || state.rank_at(problem, slab.first + i) >= kFirstInvalid} << bit;
-  }
-
+  Rows next = load_rows(state, slab, problem, 0, lane);
   for (int word = 0; word < slab.words && count < state.quota; ++word) {
-    uint32_t rows[32], settled = suppressed;
+    const Rows rows = next;
+    next = load_rows(state, slab, problem, lesser(word + 1, slab.words - 1), lane);
+    uint32_t settled = suppressed;
 #pragma unroll
-    for (int bit = 0; bit < 32; ++bit) {
-      const int row = word * 32 + bit;
-      const bool written = row < slab.size && word <= lane && lane < slab.words;
-      rows[bit] = written ? state.overlaps[(problem * slab.size + row) * slab.words + lane] : 0;
-    }
-#pragma unroll
-    for (int bit = 0; bit < 32; ++bit) settled |= settled >> bit & 1 ? 0 : rows[bit];
+    for (int bit = 0; bit < 32; ++bit) settled |= settled >> bit & 1 ? 0 : rows.words[bit];
     const uint32_t survivors = __shfl_sync(kAllLanes, ~settled, word);
 #pragma unroll
-    for (int bit = 0; bit < 32; ++bit) suppressed |= survivors >> bit & 1 ? rows[bit] : 0;
+    for (int bit = 0; bit < 32; ++bit) suppressed |= survivors >> bit & 1 ? rows.words[bit] : 0;
 
     const int64_t slot = count + __popc(survivors & ((1u << lane) - 1));
     if ((survivors >> lane & 1) && slot < state.quota) {
-      const uint32_t index = index_of(state.rank_at(problem, slab.first + word * 32 + lane));
-      state.kept[problem * state.quota + slot] = index;
-      if (state.nms.survived.data) at<bool>(state.nms.survived, problem, index) = true;
+      state.kept[problem * state.quota + slot] = index_of(rows.rank);
+      if (state.nms.survived.data) at<bool>(state.nms.survived, problem, index_of(rows.rank)) = true;
     }
     count += __popc(survivors);
   }
@@ -190,7 +209,7 @@ void nms(const Nms& nms, const Stream& stream) {
   const Slab largest(0, length);
   if (nms.shares_boxes() && length <= kSlab) {
     state.overlaps = launcher.allocate<uint32_t>(largest.size * largest.words);
-    launcher.run(write_overlaps<false>, largest.tiles * largest.tiles, kTile, state, largest);
+    launcher.run(compare_all, largest.tiles * largest.words, kTile, state, largest);
     launcher.run(mark_survivors, problems, kWarp, state, largest);
     return;
   }
@@ -200,12 +219,12 @@ void nms(const Nms& nms, const Stream& stream) {
     state.counts = launcher.zeros<int64_t>(problems);
   }
   state.struck = launcher.zeros<uint32_t>(problems * kWarp);
-  state.overlaps = launcher.allocate<uint32_t>(problems * largest.size * largest.words);
+  state.overlaps = launcher.allocate<uint32_t>(problems * 32 * largest.words * largest.words);
   for (int64_t first = 0; first < length; first += kSlab) {
     const Slab slab(first, length);
-    const int shares = std::min<int64_t>(ceil_div(std::min(first, quota), kTile), kMostShares);
-    launcher.run(strike_out, problems * slab.tiles * shares, kTile, state, slab, shares);
-    launcher.run(write_overlaps<true>, problems * slab.tiles * slab.tiles, kTile, state, slab);
+    const int shares = std::clamp<int64_t>(ceil_div(std::min(first, quota), kTile), 1, kMostShares);
+    const int64_t strikers = problems * slab.tiles * shares, writers = problems * slab.tiles * slab.words;
+    launcher.run(compare_slab, strikers + writers, kTile, state, slab, shares, static_cast<int>(strikers));
     launcher.run(keep_survivors, problems, kWarp, state, slab);
   }
 }

@@ -9,7 +9,7 @@ from vitfast import _C
 
 KERNELS = {
     *("merge_tensors", "count_digits", "narrow_cuts", "clear_below_cut", "clear_ties"),
-    *("sort_tiles", "merge_runs", "strike_out", "write_overlaps", "keep_survivors", "mark_survivors"),
+    *("sort_tiles", "merge_runs", "compare_slab", "compare_all", "keep_survivors", "mark_survivors"),
 }
 
 
@@ -34,7 +34,7 @@ def test_nothing_spills_and_blocks_are_small(dump):
         assert used["STACK"] == used["LOCAL"] == 0, name
         assert used["SHARED"] <= 20 * 1024, name
         # 32 registers let a multiprocessor hold all its 2048 threads, and a lone warp may take more.
-        assert used["REG"] <= {"merge_tensors": 32, "keep_survivors": 96, "narrow_cuts": 96}.get(name, 64), (
+        assert used["REG"] <= {"merge_tensors": 32, "keep_survivors": 128, "narrow_cuts": 96}.get(name, 64), (
             name
         )
 
