@@ -1,5 +1,7 @@
 #include "gradient_mask.h"
 
+#include <unordered_set>
+
 #include "bindings/queue.h"
 #include "bindings/tensor_caster.h"
 
@@ -45,6 +47,29 @@ void merge_by_words(const std::vector<Flat>& texts, const std::vector<Flat>& ima
   run_merge(tensors, MaskFormat::packed, queue);
 }
 
+// The usual step of a model: every gradient is there, as `shapes` has it, and has memory of its own. Then it
+// is merged with no look from Python at any of them. `shapes` holds each one's rank, followed by its sizes.
+bool merge_if_plain(const py::list& texts, const py::list& images, py::handle mask, Flat shapes,
+                    const Queue& queue) {
+  require(texts.size() == images.size() && shapes.dtype == Dtype::int64);
+  const Flat words = flat_of(mask);
+  std::span rest(reinterpret_cast<const int64_t*>(shapes.data), shapes.count);
+  std::vector<MergeTensor> tensors;
+  std::unordered_set<const char*> taken;
+  for (int64_t i = 0, offset = 0; i < std::ssize(texts); ++i) {
+    require(!rest.empty() && rest[0] < std::ssize(rest));
+    const auto shape = rest.subspan(1, rest[0]);
+    const auto text = plain_floats(texts[i], shape, mask), image = plain_floats(images[i], shape, mask);
+    if (!text || !image || text->dtype != image->dtype || !taken.insert(text->data).second) return false;
+    const auto [data, dtype, count] = *text;
+    tensors.push_back({data, data, image->data, words_at(words, offset, count), count, dtype});
+    offset += ceil_div(count, kWordBits), rest = rest.subspan(1 + shape.size());
+  }
+  const py::gil_scoped_release released;
+  run_merge(tensors, MaskFormat::packed, queue);
+  return true;
+}
+
 void prune_words(Flat words, const std::vector<Flat>& grads, const std::vector<int64_t>& counts,
                  const std::vector<int64_t>& quotas, Flat cleared, const Queue& queue) {
   require(grads.size() == counts.size() && (quotas.size() == 1 || quotas.size() == counts.size()));
@@ -64,6 +89,7 @@ void prune_words(Flat words, const std::vector<Flat>& grads, const std::vector<i
 void bind_gradient_mask(py::module_& module) {
   module.def("merge_by_bools", merge_by_bools, WithoutGil());
   module.def("merge_by_words", merge_by_words, WithoutGil());
+  module.def("merge_if_plain", merge_if_plain);
   module.def("prune_words", prune_words, WithoutGil());
 }
 

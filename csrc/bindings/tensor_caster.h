@@ -3,12 +3,19 @@
 
 #include <pybind11/pybind11.h>
 
+#include <optional>
+#include <span>
+
 #include "view.h"
 
 namespace vitfast {
 
 View view_of(pybind11::handle tensor);
 Flat flat_of(pybind11::handle tensor);
+
+// Nothing, unless it is an ordinary contiguous tensor of floats, of this shape and on the device of `other`.
+std::optional<Flat> plain_floats(pybind11::handle tensor, std::span<const int64_t> shape,
+                                 pybind11::handle other);
 
 using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
 

@@ -52,6 +52,13 @@ struct Described : dlpack::Tensor {
     return extent;
   }
 
+  bool is_contiguous() const {
+    for (int64_t i = dims - 1, step = 1; i >= 0; step *= size[i--]) {
+      if (size[i] > 1 && stride[i] != step) return extent() == 0;
+    }
+    return true;
+  }
+
   Dtype dtype() const {
     if (code == dlpack::kFloat && bits <= 32) return bits == 32 ? Dtype::float32 : Dtype::float16;
     if (code == dlpack::kInt && bits >= 32) return bits == 32 ? Dtype::int32 : Dtype::int64;
@@ -187,13 +194,21 @@ View view_of(py::handle tensor) {
 
 Flat flat_of(py::handle tensor) {
   const Described described = borrow(tensor);
-  const int64_t extent = described.extent();
-  for (int64_t i = described.dims - 1, step = 1; i >= 0 && extent; step *= described.size[i--]) {
-    if (described.size[i] > 1 && described.stride[i] != step) {
-      throw py::value_error("a tensor must be contiguous");
-    }
+  if (!described.is_contiguous()) throw py::value_error("a tensor must be contiguous");
+  return {described.data, described.dtype(), described.extent()};
+}
+
+std::optional<Flat> plain_floats(py::handle tensor, std::span<const int64_t> shape, py::handle other) {
+  Described it, beside;
+  if (Py_TYPE(tensor.ptr()) != tensor_type || !it.read(tensor) || !beside.read(other)) {
+    PyErr_Clear();
+    return {};
   }
-  return {described.data, described.dtype(), extent};
+  const bool is_float = it.code == dlpack::kBfloat || (it.code == dlpack::kFloat && it.bits <= 32);
+  if (!is_float || it.device_type != beside.device_type || it.device_index != beside.device_index) return {};
+  if (!std::ranges::equal(std::span(it.size, it.dims), shape) || !it.is_contiguous()) return {};
+  if (it.extent() && reinterpret_cast<intptr_t>(it.data) <= bytes_before(tensor, it)) return {};
+  return Flat{it.data, it.dtype(), it.extent()};
 }
 
 void bind_tensors(py::module_& module) {

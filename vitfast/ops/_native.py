@@ -8,9 +8,10 @@ from torch import Tensor
 
 from vitfast import _C
 from vitfast.ops import _library
+from vitfast.ops._torch_state import current_stream
 
 
-def run_on_device(tensor: Tensor, kernel: Callable[..., None], *args: Any) -> None:
+def run_on_device(tensor: Tensor, kernel: Callable[..., Any], *args: Any) -> Any:
     """Run a kernel on the device of `tensor`: on torch's CPU threads, or on that GPU's current stream."""
     if not tensor.is_cuda:
         return kernel(*args, torch.get_num_threads())
@@ -23,4 +24,4 @@ def run_on_device(tensor: Tensor, kernel: Callable[..., None], *args: Any) -> No
         return workspace[-1].data_ptr()
 
     with torch.cuda.device(device := tensor.get_device()):
-        kernel(*args, _C.Stream(device, torch.cuda.current_stream(device).cuda_stream, allocate))
+        return kernel(*args, _C.Stream(device, current_stream(device), allocate))

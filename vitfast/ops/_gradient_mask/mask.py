@@ -1,5 +1,6 @@
 """A mask over a model's parameters, which says for each element whose gradient it follows."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ from vitfast.ops._backends import choose
 from vitfast.ops._checks import FLOATS, check_number, check_tensor
 from vitfast.ops._gradient_mask import op, reference
 from vitfast.ops._gradient_mask.bits import WORD_BITS, unpack, words_for
+from vitfast.ops._torch_state import is_eager
 
 SCOPES = ("global", "tensor")
 FORMAT_VERSION = 1
@@ -71,6 +73,8 @@ class GradientMask:
             The merged gradients.
         """
         texts, images = self._one_each("text_grads", text_grads), self._one_each("image_grads", image_grads)
+        if is_eager() and op.merge_if_plain(texts, images, self._words, self._encoded_shapes):
+            return texts
         self._merge(range(len(texts)), texts, images, "text_grads[{}]", "image_grads[{}]")
         if isinstance(text_grads, list):
             text_grads[:] = texts
@@ -114,7 +118,7 @@ class GradientMask:
         """A copy of the mask as CPU tensors, which safetensors and `torch.save` both store."""
         return {
             "version": torch.tensor(FORMAT_VERSION, device="cpu"),
-            "shapes": self._encoded_shapes(),
+            "shapes": self._encoded_shapes.clone(),
             "bits": self._words.to("cpu", copy=True).view(torch.uint8),
         }
 
@@ -125,7 +129,7 @@ class GradientMask:
         if (version := int(state["version"])) != FORMAT_VERSION:
             raise ValueError(f"state has format version {version}; this vitfast reads {FORMAT_VERSION}")
         check_tensor("state['shapes']", state.get("shapes"), ("entries",), (torch.int64,))
-        if not torch.equal(state["shapes"].cpu(), self._encoded_shapes()):
+        if not torch.equal(state["shapes"].cpu(), self._encoded_shapes):
             raise ValueError("state is of a mask over parameters of other shapes, or in another order")
         check_tensor("state['bits']", state.get("bits"), (4 * len(self._words),), (torch.uint8,))
         words = torch.empty_like(self._words, device="cpu")
@@ -142,6 +146,7 @@ class GradientMask:
                 words[offset + count // WORD_BITS] = (1 << count % WORD_BITS) - 1
         return words
 
+    @functools.cached_property
     def _encoded_shapes(self) -> Tensor:
         return torch.tensor([n for shape in self._shapes for n in (len(shape), *shape)], device="cpu")
 

@@ -1,5 +1,7 @@
 """Merging and pruning in the extension. Its kernels take contiguous tensors, so any other is copied."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,13 @@ def merge_(texts: list[Tensor], images: list[Tensor | None], words: Tensor, offs
         if result is not text:
             text.copy_(result)
     torch.autograd.graph.increment_version(texts)
+
+
+def merge_if_plain(texts: list[Any], images: list[Any], words: Tensor, shapes: Tensor) -> bool:
+    """`merge_` for a whole model, with the checks in the extension. False, with nothing done, if one fails."""
+    if merged := run_on_device(words, _C.merge_if_plain, texts, images, words, shapes):
+        torch.autograd.graph.increment_version(texts)
+    return merged
 
 
 def prune_(
