@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.support import mock_gpu
 from tests.support.fences import Fences
 from tests.support.targets import ENCODER_TARGETS, EXACT_TARGETS, MAIN_TARGETS, NATIVE_TARGETS
 from vitfast.ops import _backends, _library, _plans
@@ -16,12 +17,15 @@ torch.backends.cudnn.allow_tf32 = False  # on by default, which would make eager
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("mock_gpu") and not mock_gpu.IS_ACTIVE:
+        pytest.skip("tests/cuda/test_on_mock.py runs it")
 
 
 @pytest.fixture(autouse=True)
 def fresh_state(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(_backends, "_announced", set())
+    monkeypatch.setenv("VITFAST_VERIFY", "0")  # or waits and launches would depend on what is known on disk
     _plans.forget_plans()
 
 

@@ -98,11 +98,12 @@ class AttentionTiles {
       fill(key_bias_, 1, head.keys);
     }
     visible_ = 0;
-    for (int64_t key = 0; key < head.keys; ++key) {
+    const int64_t end = problem_.causal ? std::min(head.keys, head.queries) : head.keys;
+    for (int64_t key = 0; key < end; ++key) {
       if (key_bias_[0][key] == -INFINITY) continue;
       read_padded(head.key_row(problem_.k, key), width_, k_[visible_]);
       read_padded(head.key_row(problem_.v, key), width_, v_[visible_]);
-      if (mask_has_rows() && !is_finite(visible_) && !is_seen(key)) {
+      if (mask_has_rows() && !is_modest(visible_) && !is_seen(key)) {
         fill(k_.from(visible_), 1, width_);
         fill(v_.from(visible_), 1, width_);
       }
@@ -214,16 +215,20 @@ class AttentionTiles {
     return problem_.mask && problem_.mask.size[2] > 1 && problem_.mask.stride[2] != 0;
   }
 
-  // A weight of zero hides any finite key, so only the others are worth a walk down the mask's column.
-  bool is_finite(int64_t slot) const {
-    Floats zeros{};
-    for (int64_t i = 0; i < width_; i += kLanes) zeros += load(k_[slot] + i) * 0 + load(v_[slot] + i) * 0;
-    return !lane_bits(zeros != 0);
+  // A weight of zero hides any key whose products stay finite, so only the others are worth a walk down the
+  // mask's column.
+  bool is_modest(int64_t slot) const {
+    Floats squares{};
+    for (int64_t i = 0; i < width_; i += kLanes) {
+      const Floats k = load(k_[slot] + i), v = load(v_[slot] + i);
+      squares = fma(k, k, fma(v, v, squares));
+    }
+    return !lane_bits(~(squares < 1e12f));
   }
 
   bool is_seen(int64_t key) const {
     float bias = -INFINITY;
-    for (int64_t query = 0; query < head_.queries && bias == -INFINITY; ++query) {
+    for (int64_t query = problem_.causal ? key : 0; query < head_.queries && bias == -INFINITY; ++query) {
       read(problem_.mask.row(head_.sequence, head_.index, query).from(key), 1, &bias);
     }
     return bias != -INFINITY;

@@ -26,7 +26,9 @@ def test_reference_is_torch():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("prenorm", [False, True])
-@pytest.mark.parametrize("shape", [(3, 23, 768), (1, 1), (130, 33), (2, 2050), (17,), (0, 8)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(3, 23, 768), (1, 1), (130, 33), (2, 2050), (7, 4100), (17,), (0, 8)], ids=str
+)
 def test_shapes(target, dtype, prenorm, shape):
     inputs = norm_inputs(target, shape, dtype)
     check_against_reference(ops.add_layer_norm, **inputs, dropout_p=0.1, prenorm=prenorm)
@@ -99,3 +101,9 @@ def test_every_narrow_value_converts_as_torch_does(target, dtype):
     for residual in (torch.zeros_like(every), every.roll(1, 1), every.roll(1, 0) / 4096):
         _, total = ops.add_layer_norm(every, residual, None, prenorm=True)
         torch.testing.assert_close(total, every + residual, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_constant_row_is_zero(target, dtype):
+    x = target.tensor([[100.0], [0.1], [-37.5]], dtype).repeat(1, 768)
+    assert not ops.add_layer_norm(x, None, None, eps=1e-12).any()

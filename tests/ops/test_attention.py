@@ -223,3 +223,10 @@ def test_repeats_exactly(target):
     first = with_gradients(inputs, attn_mask=mask)
     for _ in range(1 if target.interpreted else 50):
         torch.testing.assert_close(with_gradients(inputs, attn_mask=mask), first, atol=0, rtol=0)
+
+
+def test_huge_scores_pick_one_key(target):
+    q, k = (1e5 * target.randn(1, 1, 64, 64, grad=False) for _ in range(2))
+    v = target.randn(1, 1, 64, 64)
+    out, picked = ops.attention(q, k, v), v[:, :, (q.double() @ k.double().mT).argmax(-1).flatten()]
+    torch.testing.assert_close(*((x, torch.autograd.grad(x.sum(), v)) for x in (out, picked)))

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 import vitfast
 from tests.support.targets import TRITON_TARGET
 from vitfast import ops
-from vitfast.ops import _backends
+from vitfast.ops import _backends, _plans
 from vitfast.ops._accuracy import check_against_reference
 from vitfast.ops._triton import device, table
 
@@ -55,9 +55,8 @@ def test_tiles_of_every_architecture(target, fences, monkeypatch, name, tiles):
     op, tensors, options = call(name, target.device, torch.bfloat16)
     architecture = device.gpu_of(torch.device(target.device)).architecture
     with target.active(), monkeypatch.context() as patch:
-        patch.setitem(
-            table.OVERRIDES, architecture, {key: tiles for key in table.COMMON if key[0].startswith(name)}
-        )
+        keys = [key for key in (*table.COMMON, *table.OVERRIDES[90]) if key[0].startswith(name)]
+        patch.setitem(table.OVERRIDES, architecture, dict.fromkeys(keys, tiles))
         check_against_reference(op, **tensors, **options)
 
 
@@ -112,6 +111,16 @@ def test_gpu_that_is_not_the_current_one(name):
     with torch.cuda.device(0):
         check_against_reference(op, **tensors, **options)
         assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.gpu
+@each_op
+def test_replayed_launches_give_the_same_answers(name):
+    step(*call(name, "cuda"))
+    arguments = call(name, "cuda")
+    replayed = step(*arguments)
+    _plans.forget_plans()
+    torch.testing.assert_close(replayed, step(*arguments), atol=0, rtol=0)
 
 
 @pytest.mark.gpu

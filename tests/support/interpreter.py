@@ -25,8 +25,11 @@ Handle = interpreter.TensorHandle
 def interpreting():
     builder = interpreter.interpreter_builder
     # Most tests are in float32, whose own tiles are small and slow to interpret. They get those of bf16.
-    kernels = [kernel for kernel, operands in table.COMMON if operands == "ieee"]
-    tiles = {(kernel, "ieee"): table.tiles_for(kernel, "half", 90) for kernel in kernels}
+    tiles = {
+        (kernel, operands.replace("half", "ieee")): table.tiles_for(kernel, operands, 90)
+        for kernel, operands in table.COMMON
+        if operands.startswith("half")
+    }
     with (
         mock.patch.dict(table.OVERRIDES[90], tiles),
         triton_takes_cpu_tensors(),
@@ -120,6 +123,11 @@ def _dot(builder, a, b, total, *options):
     return Handle(exact.astype(total.data.dtype), total.dtype.scalar)
 
 
+def _fma(builder, a, b, addend):
+    """Rounded once. No other product is fused with a sum: `Gpu.launch` forbids it."""
+    return Handle((a.data.astype(np.float64) * b.data + addend.data).astype(np.float32), tl.float32)
+
+
 def _arithmetic(builder, left, right, op):
     assert left.dtype.scalar != tl.bfloat16, "bf16 is for loads, stores and `tl.dot`: convert it to float32"
     return _SHIPPED["binary_op"](builder, left, right, op)
@@ -130,6 +138,7 @@ _MENDED = {
     "create_masked_store": _store,
     "cast_impl": _cast,
     "create_dot": _dot,
+    "create_fma": _fma,
     "binary_op": _arithmetic,
 }
 _SHIPPED = {name: getattr(interpreter.InterpreterBuilder, name) for name in _MENDED}

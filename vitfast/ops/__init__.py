@@ -4,13 +4,9 @@
 """
 
 from vitfast.ops._add_layer_norm.api import add_layer_norm
-from vitfast.ops._attention.api import (
-    attention,
-    attention_packed,
-    attention_with_weights,
-    model_attention,
-    shared_mask,
-)
+from vitfast.ops._attention.api import attention, attention_packed, attention_with_weights
+from vitfast.ops._attention.sdpa import model_attention, scaled_dot_product_attention
+from vitfast.ops._attention.sharing import shared_mask
 from vitfast.ops._backends import (
     KERNELS,
     FallbackWarning,
@@ -44,4 +40,5 @@ __all__ = [
     "nms",
     "nms_padded",
     "patch_embed",
+    "scaled_dot_product_attention",
 ]

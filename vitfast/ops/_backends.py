@@ -13,7 +13,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from vitfast.ops import _torch_state
+from vitfast.ops import _torch_state, _verdicts
 from vitfast.ops._forcing import requested
 
 # The back end that has each op's kernel, by device type.
@@ -59,7 +59,16 @@ def _foreign_subclass(*tensors: Tensor | None) -> str | None:
 
 def explain(op: str, device: str) -> tuple[str, str]:
     """The back end that an ordinary call on a type of device will use, and the reason."""
-    return _decide(op, device, None, requested())
+    name, reason = _decide(op, device, None, requested())
+    if device == "cuda" and name != "reference" and torch.cuda.is_available():
+        reason += f"; {_verdicts.on_card(torch.device(device)).summary(op)}"
+    return name, reason
+
+
+def has_kernel(op: str, tensor: Tensor) -> bool:
+    """Whether an ordinary call on the device of `tensor` runs a kernel. It neither warns nor raises."""
+    name = KERNELS[op].get(device := tensor.device.type)
+    return name is not None and requested() in (None, name) and not _unavailable(op, name, device)
 
 
 def wants_reference() -> bool:

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vitfast.ops import _proof, _replay
 from vitfast.ops._backends import choose
 from vitfast.ops._checks import needs_grad
 from vitfast.ops._plans import planned, signature
-from vitfast.ops._torch_state import empty_on_cpu, is_eager, transform
+from vitfast.ops._torch_state import autograd_restored, empty_on_cpu, is_eager, transform
 
 _LIBRARY = torch.library.Library("vitfast", "FRAGMENT")
 
@@ -29,14 +30,23 @@ class Op:
 
     Args:
         allocate_results: as `allocate`, with None for the outputs that only a backward pass would read.
+        trial: how its GPU kernels prove themselves.
     """
 
     def __init__(
-        self, schema: str, allocate: Function, launch: Function, allocate_results: Function | None = None
+        self,
+        schema: str,
+        allocate: Function,
+        launch: Function,
+        allocate_results: Function | None = None,
+        *,
+        trial: _proof.Trial | None = None,
     ) -> None:
         self._allocate, self._allocate_results, self._launch = allocate, allocate_results or allocate, launch
+        self._name, self._trial = schema.partition("(")[0].strip("_"), trial
         self._node: Any = None
         self._planned_route = planned(self.route)
+        self._planned_run = planned(lambda *_: self._specialised(allocate))
         name = _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
         _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"vitfast::{name}", allocate, lib=_LIBRARY)
@@ -54,25 +64,69 @@ class Op:
         apply, run = self._node.apply, self._specialised(self._allocate)
         return lambda *args: apply(*args, run)
 
+    def is_trusted(self, *args: Any) -> bool | None:
+        """The verdict on the kernel that such a call needs. A CPU's need none."""
+        if self._trial is None or (device := _gpu_of(args)) is None:
+            return True
+        run = functools.partial(self._in_full, self._allocate)
+        return _proof.verdict(self._name, self._trial, run, args, device)
+
     def _run(self, *args: Any) -> Any:
-        outputs = self._allocate(*args)
+        if _gpu_of(args):  # so that compiled models have proven kernels and direct launches too
+            return self._planned_run(*args)(*args)
+        return self._in_full(self._allocate, *args)
+
+    def _in_full(self, allocate: Function, *args: Any) -> Any:
+        outputs = allocate(*args)
         self._launch(outputs, *args)
         return outputs
 
+    def _by_stand_in(self, allocate: Function, *args: Any) -> Any:
+        outputs, device = allocate(*args), _gpu_of(args)
+        assert self._trial and device  # noqa: PT018
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            self._trial.stand_in(outputs, *args)
+        return outputs
+
     def _specialised(self, allocate: Function) -> Function:
-        """`_run` for calls of one signature: the first shows what the others have to do."""
-        launch, again = self._launch, None
+        """A run for calls of one signature: the first shows what the others have to do."""
+        in_full, again = functools.partial(self._in_full, allocate), None
 
         def run(*args: Any) -> Any:
             nonlocal again
             if again is not None:
                 return again(*args)
-            outputs = allocate(*args)
-            launch(outputs, *args)
-            again = _on_cpu(outputs, launch)
-            return outputs
+            if (trusted := self.is_trusted(*args)) is None:
+                return in_full(*args)
+            if not trusted:
+                again = functools.partial(self._by_stand_in, allocate)
+            elif _is_for_triton(args) and (device := _gpu_of(args)) and device.type == "cuda":
+                again = _replay.replayed(in_full)
+            else:
+                outputs = in_full(*args)
+                again = _on_cpu(outputs, self._launch) or in_full
+                return outputs
+            return again(*args)
 
         return run
+
+
+def _is_for_triton(args: tuple[Any, ...]) -> bool:
+    """An op that has a Triton kernel takes its back end first."""
+    return type(args[0]) is str and args[0] == "triton"
+
+
+def _gpu_of(args: tuple[Any, ...]) -> torch.device | None:
+    """Where a call's GPU kernel runs, if it has one. Triton's interpreter runs them on the CPU."""
+    if type(args[0]) is str and args[0] == "reference":
+        return None
+    tensor = next(arg for arg in args if isinstance(arg, Tensor))
+    return tensor.device if tensor.is_cuda or _is_for_triton(args) else None
+
+
+def on_backend(launch: Function, backend: str) -> Function:
+    """`launch`, whatever back end a call names."""
+    return lambda outputs, _, *args: launch(outputs, backend, *args)
 
 
 def _on_cpu(outputs: Any, launch: Function) -> Function | None:
@@ -135,16 +189,31 @@ def pull_back(function: Function, inputs: Sequence[Tensor | None], grad: Tensor)
     return [next(found) if alias is not None and alias.requires_grad else None for alias in aliases]
 
 
+def write_gradients(
+    grads: Sequence[Tensor | None], function: Function, inputs: Sequence[Tensor], grad: Tensor
+) -> None:
+    """Fill `grads` with the gradients of `function(*inputs)`, from inside an op."""
+    with autograd_restored():
+        leaves = [x.detach().requires_grad_(out is not None) for x, out in zip(inputs, grads, strict=True)]
+        found = pull_back(function, leaves, grad)
+    for out, values in zip(grads, found, strict=True):
+        if out is not None and values is not None:
+            out.copy_(values)
+
+
 def empty(
     shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None, order: Sequence[int] | None = None
 ) -> Tensor:
     """Every buffer that a kernel writes comes from here. `order` lists dimensions from the outermost."""
     if order is None:
-        return like.new_empty(shape, dtype=dtype)
-    return torch.empty_permuted(shape, list(order), dtype=dtype or like.dtype, device=like.device)
+        buffer = like.new_empty(shape, dtype=dtype)
+    else:
+        buffer = torch.empty_permuted(shape, list(order), dtype=dtype or like.dtype, device=like.device)
+    _replay.note_buffer(buffer)
+    return buffer
 
 
 @functools.cache
 def kernels(package: str, backend: str) -> ModuleType:
-    """An op's `native` or `triton` module, imported at first use because either may be unavailable."""
+    """An op's `native`, `triton` or `stand_in` module, imported at first use, as it may be unavailable."""
     return importlib.import_module(f"{package}.{backend}")

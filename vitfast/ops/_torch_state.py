@@ -3,8 +3,9 @@
 torch has no public way to ask most of this, so its private names are used here and nowhere else.
 """
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -41,6 +42,19 @@ def _allocator(device: str) -> Callable[[tuple[int, ...], tuple[int, ...], torch
 
 
 empty_on_cpu, empty_on_gpu = _allocator("cpu"), _allocator("cuda")
+current_gpu = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
+
+
+def float32_precision() -> str:
+    """How a GPU's products read float32: "tf32" if torch's setting allows it."""
+    return torch.backends.cuda.matmul.fp32_precision
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def is_eager() -> bool:
@@ -120,3 +134,14 @@ def has_saved_tensor_hooks() -> bool:
     """True inside the function of a checkpoint."""
     top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
     return top_hooks is not None and top_hooks(False) is not None
+
+
+@contextlib.contextmanager
+def autograd_restored() -> Iterator[None]:
+    """A registered op runs below autograd, which records nothing there whatever the grad mode."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+    ):
+        yield

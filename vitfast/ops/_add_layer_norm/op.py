@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from vitfast.ops import _library
-from vitfast.ops._add_layer_norm import reference
+from vitfast.ops._add_layer_norm import reference, stand_in
 from vitfast.ops._add_layer_norm.problem import AddLayerNorm, sum_dtype
 from vitfast.ops._dropout import drop
+from vitfast.ops._proof import Trial, like
 
 
 def _allocate_results(backend: str, store_sum: bool, *fields: Any) -> tuple[Tensor, Tensor | None, None]:
@@ -60,6 +61,21 @@ def _launch_backward(
     )
 
 
+def _miniature(*args: Any) -> list[Any]:
+    """With 37 rows. Any rate of dropout, and any eps, runs the same code."""
+
+    def shrunk(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return like(value, 37, value.shape[1]) if value.dim() == 2 else like(value)
+        return 0.25 * (value > 0) if isinstance(value, float) else value
+
+    return list(map(shrunk, args))
+
+
+def _with_statistics(*args: Any) -> list[Any]:
+    return [*args[:4], stand_in.row_statistics(args[3], 0.25), *args[5:]]
+
+
 forward = _library.Op(
     "_add_layer_norm_forward(str backend, bool store_sum, Tensor x, Tensor? x_bias, Tensor? residual, "
     "Tensor? weight, Tensor? bias, Tensor? seed, float dropout_p, float eps, ScalarType out_dtype)"
@@ -67,6 +83,7 @@ forward = _library.Op(
     _allocate_forward,
     _launch_forward,
     _allocate_results,
+    trial=Trial("add_layer_norm", _miniature, _library.on_backend(_launch_forward, "stand_in")),
 )
 backward = _library.Op(
     "_add_layer_norm_backward(str backend, ScalarType x_dtype, ScalarType? residual_dtype, Tensor total, "
@@ -74,6 +91,9 @@ backward = _library.Op(
     " -> (Tensor, Tensor, Tensor)",
     _allocate_backward,
     _launch_backward,
+    trial=Trial(
+        "add_layer_norm", _miniature, _library.on_backend(_launch_backward, "stand_in"), _with_statistics
+    ),
 )
 
 

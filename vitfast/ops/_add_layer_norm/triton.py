@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from vitfast.ops import _library
+from vitfast.ops import _library, _replay
 from vitfast.ops._add_layer_norm.problem import AddLayerNorm, sum_dtype
 from vitfast.ops._add_layer_norm.triton_kernels import norm_backward, norm_forward
 from vitfast.ops._dropout import keep_scale, threshold
@@ -56,7 +56,7 @@ def backward(
         *(width, columns, rows, stages),
         warps=warps,
     )
-    torch.sum(partials, dim=0, out=grad_columns)
+    _replay.step(lambda parts, out: torch.sum(parts, dim=0, out=out), partials, grad_columns)
 
 
 def _shape(width: int, tiles: NormTiles) -> tuple[int, int, int]:

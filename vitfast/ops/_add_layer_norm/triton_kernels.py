@@ -11,12 +11,29 @@ import triton.language as tl
 
 from vitfast.ops._triton.dropout import hash_columns, hash_rows, is_kept
 
+_WIDEST_HELD = tl.constexpr(4096)  # beyond which backward's sums for each column would not fit in registers
+
 
 @triton.jit(do_not_specialize=["count", "threshold"])
 def norm_forward(
-    x, XBias, residual, Weight, Bias, Seed, Out, Total, Stats, count, threshold, keep_scale, eps,
-    SUM: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
+    x,  # (count, WIDTH)
+    XBias,  # (WIDTH), or None, as the next four may be
+    residual,  # as x
+    Weight,  # (WIDTH)
+    Bias,  # (WIDTH)
+    Seed,  # (2)
+    Out,  # (count, WIDTH)
+    Total,  # (count, WIDTH), or None
+    Stats,  # (count, 2): the mean, and 1 / deviation
+    count,
+    threshold,  # dropout's
+    keep_scale,
+    eps,
+    SUM: tl.constexpr,  # the dtype of the sum
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+):
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
     valid = (rows < count) & (columns < WIDTH)
@@ -34,7 +51,7 @@ def norm_forward(
         tl.store(Total + rows * WIDTH + columns, rounded, valid)
 
     total = rounded.to(tl.float32)
-    mean = _row_mean(total, WIDTH)
+    mean = tl.div_rn(tl.sum(total, 1, keep_dims=True), WIDTH * 1.0)  # exact for a constant row
     if SUM.is_fp32():  # only float32 is fine enough to show the rounding of a large mean
         mean += _row_mean(tl.where(valid, total - mean, 0.0), WIDTH)
     centred = tl.where(valid, total - mean, 0.0)
@@ -52,30 +69,45 @@ def norm_forward(
 
 @triton.jit(do_not_specialize=["count", "threshold"])
 def norm_backward(
-    total, Stats, Weight, Seed, grad_out, grad_total, GradX, GradResidual, Partials,
-    count, threshold, keep_scale,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
+    total,  # (count, WIDTH)
+    Stats,  # (count, 2), from forward
+    Weight,  # (WIDTH), or None
+    Seed,  # (2), or None
+    grad_out,  # as total
+    grad_total,  # as total, or None
+    GradX,  # (count, WIDTH)
+    GradResidual,  # (count, WIDTH), or None
+    Partials,  # (programs, 3, WIDTH)
+    count,
+    threshold,  # dropout's
+    keep_scale,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+    STAGES: tl.constexpr,
+):
     """A program takes every n-th tile, and leaves its sums for weight, bias and x_bias in `Partials`."""
-    program = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, COLUMNS)[None, :]
-    weight = 1.0 if Weight is None else _load_parameter(Weight, columns, WIDTH)
-    column_hashes = columns if Seed is None else hash_columns(Seed, columns)
+    Partials += tl.program_id(0).to(tl.int64) * (3 * WIDTH)
     for_weight = tl.zeros([ROWS, COLUMNS], tl.float32)
     for_bias, for_x_bias = for_weight, for_weight
+    if COLUMNS <= _WIDEST_HELD:
+        weight, column_hashes = _column_terms(Weight, Seed, columns, WIDTH)
 
     for tile in tl.range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0), num_stages=STAGES):
-        rows = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+        rows, again = tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tile > tl.program_id(0)
         valid = (rows < count) & (columns < WIDTH)
         mean = tl.load(Stats + 2 * rows, rows < count, 0.0)
         inverse_deviation = tl.load(Stats + 2 * rows + 1, rows < count, 0.0)
         normalised = (_load_rows(total, rows, columns, valid) - mean) * inverse_deviation
         upstream = _load_rows(grad_out, rows, columns, valid)
-        for_weight += upstream * normalised
-        for_bias += upstream
+        for_weight = _add(for_weight, upstream * normalised, Partials, again, WIDTH)
+        for_bias = _add(for_bias, upstream, Partials + WIDTH, again, WIDTH)
+        if COLUMNS > _WIDEST_HELD:  # an offset of 0 that the compiler cannot move out of the loop
+            weight, column_hashes = _column_terms(Weight, Seed, columns + (tile >> 31) * 16, WIDTH)
 
         grad = upstream * weight
-        grad -= _row_mean(grad, WIDTH) + normalised * _row_mean(grad * normalised, WIDTH)
+        grad -= tl.fma(normalised, _row_mean(grad * normalised, WIDTH), _row_mean(grad, WIDTH))
         grad *= inverse_deviation
         if grad_total is not None:
             grad += _load_rows(grad_total, rows, columns, valid)
@@ -84,12 +116,32 @@ def norm_backward(
         if Seed is not None:
             grad = tl.where(is_kept(hash_rows(Seed, rows), column_hashes, threshold), grad * keep_scale, 0.0)
         tl.store(GradX + rows * WIDTH + columns, grad.to(GradX.dtype.element_ty), valid)
-        for_x_bias += grad
+        for_x_bias = _add(for_x_bias, grad, Partials + 2 * WIDTH, again, WIDTH)
 
-    Partials += program * (3 * WIDTH) + columns
-    tl.store(Partials, tl.sum(for_weight, 0, keep_dims=True), columns < WIDTH)
-    tl.store(Partials + WIDTH, tl.sum(for_bias, 0, keep_dims=True), columns < WIDTH)
-    tl.store(Partials + 2 * WIDTH, tl.sum(for_x_bias, 0, keep_dims=True), columns < WIDTH)
+    if COLUMNS <= _WIDEST_HELD:
+        tl.store(Partials + columns, tl.sum(for_weight, 0, keep_dims=True), columns < WIDTH)
+        tl.store(Partials + WIDTH + columns, tl.sum(for_bias, 0, keep_dims=True), columns < WIDTH)
+        tl.store(Partials + 2 * WIDTH + columns, tl.sum(for_x_bias, 0, keep_dims=True), columns < WIDTH)
+
+
+@triton.jit
+def _column_terms(Weight, Seed, columns, WIDTH: tl.constexpr):
+    weight = 1.0 if Weight is None else _load_parameter(Weight, columns, WIDTH)
+    return weight, columns if Seed is None else hash_columns(Seed, columns)
+
+
+@triton.jit
+def _add(held, values, Sums, again, WIDTH: tl.constexpr):
+    """To the sums that are held in registers, or for a row too wide for that, to those in memory."""
+    if values.shape[1] <= _WIDEST_HELD:
+        held += values
+    else:
+        columns = tl.arange(0, values.shape[1])[None, :]
+        tl.store(
+            Sums + columns, values + tl.load(Sums + columns, again & (columns < WIDTH), 0.0), columns < WIDTH
+        )
+        tl.debug_barrier()
+    return held
 
 
 @triton.jit

@@ -87,24 +87,6 @@ def attention_packed(
     return plan(q, k, v, attn_mask, q_offsets, q_offsets if k_offsets is None else _as_int32(k_offsets))
 
 
-def model_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-) -> Tensor:
-    """`attention`, as models call it."""
-    return attention(q, k, v, mask, dropout_p, is_causal, scale)
-
-
-def shared_mask(mask: Tensor) -> Tensor:
-    """An alias of `mask`, which the caller promises not to change while the alias lives."""
-    return mask.view_as(mask)
-
-
 def attention_with_weights(
     q: Tensor,
     k: Tensor,

@@ -8,6 +8,7 @@ from torch import Tensor
 from vitfast.ops import _library
 from vitfast.ops._attention import reference
 from vitfast.ops._attention.problem import Attention, as_batch
+from vitfast.ops._proof import Sample, Trial, like
 
 _PROBLEM = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? q_offsets, Tensor? k_offsets, Tensor? seed, "
@@ -57,17 +58,61 @@ def _launch_backward(
     _library.kernels(__package__, backend).backward(problem, out, stats, grad_out, grads)
 
 
+_QUERIES, _KEYS = 77, 75  # a whole tile, and a ragged one
+
+
+def _shrunk(tensor: Tensor, tokens: int) -> Sample | None:
+    return like(tensor, *((tokens, 2) if tensor.dim() == 3 else (2, 2, tokens)), tensor.shape[-1])
+
+
+def _miniature(backend: str, *fields: Any) -> list[Any]:
+    q, k, v, mask, q_offsets, _, seed, dropout_p, causal, scale = Attention._make(fields)
+    queries = 1 if q.dim() == 4 and q.shape[2] == 1 else _QUERIES
+    tensors = [_shrunk(q, queries), _shrunk(k, _KEYS), _shrunk(v, _KEYS), None]
+    if mask is not None:
+        sizes = zip(mask.shape, (2, 2, queries, _KEYS), strict=True)
+        tensors[3] = like(mask, *(1 if size == 1 else small for size, small in sizes))
+    offsets, scale = like(q_offsets, 3), q.shape[-1] ** -0.5 * (1 if scale >= 1e-30 else -1)
+    return [backend, *tensors, offsets, offsets, like(seed), 0.25 * (dropout_p > 0), causal, scale]
+
+
+def _with_offsets(backend: str, *fields: Any) -> list[Any]:
+    problem = Attention._make(fields)
+    for offsets, tokens in ((problem.q_offsets, _QUERIES), (problem.k_offsets, _KEYS)):
+        if offsets is not None:
+            offsets.copy_(offsets.new_tensor([0, 5, tokens]))
+    return [backend, *problem]
+
+
+def _miniature_backward(
+    backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, *fields: Any
+) -> list[Any]:
+    _, *problem = _miniature(backend, *fields)
+    return [backend, _shrunk(grad_out, problem[0].shape[0 if out.dim() == 3 else 2]), *problem]
+
+
+def _after_forward(backend: str, grad_out: Tensor, *fields: Any) -> list[Any]:
+    if not forward.is_trusted(*(args := _with_offsets(backend, *fields))):
+        raise RuntimeError("it needs the statistics of a forward kernel that has failed")
+    _launch_forward(outputs := _allocate_forward(*args), *args)
+    return [backend, *outputs, grad_out, *fields]
+
+
 forward = _library.Op(
     f"_attention_forward(str backend, {_PROBLEM}) -> (Tensor, Tensor)",
     _allocate_forward,
     _launch_forward,
     _allocate_result,
+    trial=Trial("attention", _miniature, _library.on_backend(_launch_forward, "stand_in"), _with_offsets),
 )
 backward = _library.Op(
     f"_attention_backward(str backend, Tensor out, Tensor stats, Tensor grad_out, {_PROBLEM})"
     " -> (Tensor, Tensor, Tensor)",
     _allocate_backward,
     _launch_backward,
+    trial=Trial(
+        "attention", _miniature_backward, _library.on_backend(_launch_backward, "stand_in"), _after_forward
+    ),
 )
 
 

@@ -15,18 +15,20 @@ from vitfast.ops._attention.triton_tiles import (
     LENGTHS,
     MASK_LAYOUT,
     Call,
-    exponents,
     find_tile,
+    is_seen,
     key_positions,
     key_terms,
     load_mask,
     load_tokens,
     masked_scores,
     product,
-    shows,
+    score_products,
     split_edge,
     store_tokens,
     stream_keys,
+    to_base_2,
+    viewer_pointers,
     visible_keys,
 )
 from vitfast.ops._triton.dropout import hash_rows, is_kept
@@ -34,16 +36,36 @@ from vitfast.ops._triton.dropout import hash_rows, is_kept
 
 @triton.jit(do_not_specialize=LENGTHS + MASK_LAYOUT)
 def attention_grad_q(
-    q, k, v, out, grad_out, grad_q, Stats, Terms,
-    QOffsets, KOffsets, mask, Hashes, Seed, sequences, heads, queries, keys,
-    mask_sequence, mask_head, mask_row, mask_rows, mask_columns, threshold, keep_scale, scale,
-    KIND: tl.constexpr, TILES: tl.constexpr,
-):  # fmt: skip
-    offsets, strides, shape = (
-        (QOffsets, KOffsets),
-        (mask_sequence, mask_head, mask_row),
-        (mask_rows, mask_columns),
-    )
+    q,  # (batch, heads, queries, width), with its strides
+    k,  # (batch, heads, keys, width)
+    v,  # as k
+    out,  # as q, and so are the next two
+    grad_out,
+    grad_q,
+    Stats,  # (batch, heads, queries, 2), from forward
+    Terms,  # the same shape, for attention_grad_kv
+    QOffsets,  # from here on, as in attention_forward
+    KOffsets,
+    mask,
+    Hashes,
+    Seed,
+    sequences,
+    heads,
+    queries,
+    keys,
+    mask_sequence,
+    mask_head,
+    mask_row,
+    mask_rows,
+    mask_columns,
+    threshold,
+    keep_scale,
+    scale,
+    KIND: tl.constexpr,
+    TILES: tl.constexpr,
+):
+    offsets, shape = (QOffsets, KOffsets), (mask_rows, mask_columns)
+    strides = mask_sequence, mask_head, mask_row
     call = Call(offsets, mask, Hashes, sequences, heads, queries, keys, strides, shape, threshold, scale)
     head, first = find_tile(call, 0, TILES.owned, KIND)
     if (first < 0) | (first >= head.queries):
@@ -79,69 +101,91 @@ def _accumulate_q(grads, given, scores, kept, keys, values, call, KIND: tl.const
 
 @triton.jit(do_not_specialize=LENGTHS + MASK_LAYOUT)
 def attention_grad_kv(
-    q, k, v, grad_out, grad_k, grad_v, Stats, Terms,
-    QOffsets, KOffsets, mask, Hashes, Seed, sequences, heads, queries, keys,
-    mask_sequence, mask_head, mask_row, mask_rows, mask_columns, threshold, keep_scale, scale,
-    KIND: tl.constexpr, TILES: tl.constexpr,
-):  # fmt: skip
-    offsets, strides, shape = (
-        (QOffsets, KOffsets),
-        (mask_sequence, mask_head, mask_row),
-        (mask_rows, mask_columns),
-    )
+    q,  # (batch, heads, queries, width), with its strides
+    k,  # (batch, heads, keys, width)
+    v,  # as k
+    grad_out,  # as q
+    grad_k,  # as k
+    grad_v,
+    Stats,  # (batch, heads, queries, 2), from forward
+    Terms,  # the same shape, from attention_grad_q
+    QOffsets,  # from here on, as in attention_forward
+    KOffsets,
+    mask,
+    Hashes,
+    Seed,
+    sequences,
+    heads,
+    queries,
+    keys,
+    mask_sequence,
+    mask_head,
+    mask_row,
+    mask_rows,
+    mask_columns,
+    threshold,
+    keep_scale,
+    scale,
+    KIND: tl.constexpr,
+    TILES: tl.constexpr,
+):
+    offsets, shape = (QOffsets, KOffsets), (mask_rows, mask_columns)
+    strides = mask_sequence, mask_head, mask_row
     call = Call(offsets, mask, Hashes, sequences, heads, queries, keys, strides, shape, threshold, scale)
     head, first = find_tile(call, 1, TILES.owned, KIND)
     if (first < 0) | (first >= head.keys):
         return
     slots, count = first + tl.arange(0, TILES.owned), visible_keys(call, head, KIND)
-    valid, visible = slots < head.keys, slots < count
-    positions = slots
+    valid, positions = slots < head.keys, slots
     if KIND.listed:  # a packed sequence may outrun its mask, and so its list
         listed = valid & (slots < mask[3])
         positions = tl.where(listed, key_positions(call, head, slots, listed, KIND), slots)
-    tokens = head.k_start + positions
-    biases, hashes = key_terms(call, head, slots, visible, KIND)
-    tile = load_tokens(k, head, tokens, visible, KIND), load_tokens(v, head, tokens, visible, KIND)
+    tokens, seen = head.k_start + positions, is_seen(call, head, slots, positions, slots < count, KIND)
+    biases, hashes = key_terms(call, head, slots, seen, KIND)
+    tile = load_tokens(k, head, tokens, seen, KIND), load_tokens(v, head, tokens, seen, KIND)
     given = tile, positions[:, None], hashes[:, None], Stats, Terms, keep_scale
+    inputs = q, grad_out, biases[:, None], positions[:, None]
 
     begin = first if KIND.causal else 0
     end = tl.where(first < count, head.queries, 0)  # a tile of hidden keys only writes its zeros
-    zeros = tl.zeros(tile[0].shape, tl.float32)
-    grads = zeros, zeros
     if KIND.masked:
-        for start in range(begin, end, TILES.streamed):
-            rows = start + tl.arange(0, TILES.streamed)
-            terms = load_mask(call, head, rows[None, :], positions[:, None], KIND)
-            if tl.max(shows(terms, KIND.additive).to(tl.int32)) > 0:
-                loaded = _load_queries(q, grad_out, head, rows, end, KIND)
-                grads = _accumulate_kv(grads, given, loaded, terms, call, head, KIND)
-    else:
-        edge = split_edge(begin, end, TILES)
-        if TILES.edge:  # loaded now, so that its wait is the keys' wait
-            last = _load_queries(q, grad_out, head, edge + tl.arange(0, TILES.edge), end, KIND)
-        for start in range(begin, edge, TILES.streamed):
-            loaded = _load_queries(q, grad_out, head, start + tl.arange(0, TILES.streamed), end, KIND)
-            grads = _accumulate_kv(grads, given, loaded, biases[:, None], call, head, KIND)
-        if TILES.edge:  # noqa: SIM102 (decided when compiling)
-            if edge < end:
-                grads = _accumulate_kv(grads, given, last, biases[:, None], call, head, KIND)
+        Firsts, Ends = viewer_pointers(call, head, slots)
+        end = tl.minimum(tl.max(tl.load(Ends, seen, 0)), end)  # clamped, as wrong offsets mix up viewers
+        begin = tl.maximum(tl.min(tl.where(seen, tl.load(Firsts, seen, 0), end)), 0)
+    zeros = tl.zeros(tile[0].shape, tl.float32)
+    grads, edge = (zeros, zeros), split_edge(begin, end, TILES)
+    if TILES.edge:  # loaded now, so that its wait is the keys' wait
+        last = _load_queries(inputs, call, head, edge + tl.arange(0, TILES.edge), KIND)
+    for start in range(begin, edge, TILES.streamed):
+        loaded = _load_queries(inputs, call, head, start + tl.arange(0, TILES.streamed), KIND)
+        grads = _accumulate_kv(grads, given, loaded, call, head, KIND)
+    if TILES.edge:  # noqa: SIM102 (decided when compiling)
+        if edge < end:
+            grads = _accumulate_kv(grads, given, last, call, head, KIND)
 
-    # Slots past the visible ones were not masked. Whatever they gathered stayed in their own rows.
-    store_tokens(grad_k, head, tokens, valid, tl.where(visible[:, None], grads[0] * scale, 0.0), KIND)
-    store_tokens(grad_v, head, tokens, valid, tl.where(visible[:, None], grads[1] * keep_scale, 0.0), KIND)
+    # Slots that nobody sees were not masked. Whatever they gathered stayed in their own rows.
+    store_tokens(grad_k, head, tokens, valid, tl.where(seen[:, None], grads[0] * scale, 0.0), KIND)
+    store_tokens(grad_v, head, tokens, valid, tl.where(seen[:, None], grads[1] * keep_scale, 0.0), KIND)
 
 
 @triton.jit
-def _load_queries(q, grad_out, head, rows, end, KIND: tl.constexpr):
+def _load_queries(inputs, call, head, rows, KIND: tl.constexpr):
     """Rows past the end are zero, as are their gradients, so they add nothing without being masked."""
-    tokens, valid = head.q_start + rows, rows < end
-    return rows, load_tokens(q, head, tokens, valid, KIND), load_tokens(grad_out, head, tokens, valid, KIND)
+    q, grad_out, terms, positions = inputs
+    tokens, valid = head.q_start + rows, rows < head.queries
+    if KIND.masked:
+        terms = load_mask(call, head, rows[None, :], positions, KIND)
+    queries, upstream = (
+        load_tokens(q, head, tokens, valid, KIND),
+        load_tokens(grad_out, head, tokens, valid, KIND),
+    )
+    return rows, queries, upstream, terms
 
 
 @triton.jit
-def _accumulate_kv(grads, given, loaded, terms, call, head, KIND: tl.constexpr):
+def _accumulate_kv(grads, given, loaded, call, head, KIND: tl.constexpr):
     tile, positions, column_hashes, Stats, Terms, keep_scale = given
-    rows, queries, upstream = loaded
+    rows, queries, upstream, terms = loaded
     numbers, valid = head.first_row + rows, rows < head.queries
     top, log_total = _load_stats(Stats, numbers, valid, KIND)
     delta = tl.load(Terms + 2 * numbers, valid, 0.0)
@@ -150,13 +194,11 @@ def _accumulate_kv(grads, given, loaded, terms, call, head, KIND: tl.constexpr):
         row_hashes = tl.load(Terms + 2 * numbers + 1, valid, 0.0).to(tl.int32, bitcast=True)
         kept = is_kept(row_hashes[None, :], column_hashes, call.threshold)
 
-    products = product(tile[0], tl.trans(queries), None, KIND)
+    products = score_products(queries, tile[0], True, KIND)
     grad_weights = product(tile[1], tl.trans(upstream), None, KIND)
     scores = masked_scores(products, call, terms, rows[None, :], positions, KIND)
     weights = _weights(scores, top[None, :], log_total[None, :], call, KIND)
     grad_scores = _grad_scores(weights, grad_weights, delta[None, :], kept, keep_scale, KIND)
-    if KIND.masked:
-        grad_scores = tl.where(scores == HIDDEN, 0.0, grad_scores)  # a hidden value may hold NaN
     if KIND.dropout:
         weights = tl.where(kept, weights, 0.0)
     return product(grad_scores, queries, grads[0], KIND), product(weights, upstream, grads[1], KIND)
@@ -166,19 +208,18 @@ def _accumulate_kv(grads, given, loaded, terms, call, head, KIND: tl.constexpr):
 def _load_stats(Stats, numbers, valid, KIND: tl.constexpr):
     top = tl.load(Stats + 2 * numbers, valid, 0.0)
     if KIND.natural:  # past the end, a large bias would otherwise give an infinite weight
-        return tl.where(valid, top, -HIDDEN), tl.load(Stats + 2 * numbers + 1, valid, 0.0)
-    else:
-        return top, top
+        top = tl.where(valid, top, -HIDDEN)
+    return top, tl.load(Stats + 2 * numbers + 1, valid, 0.0)
 
 
 @triton.jit
 def _weights(scores, top, log_total, call, KIND: tl.constexpr):
-    powers = exponents(scores, top, call, KIND)
-    return tl.exp2(powers - log_total if KIND.natural else powers)
+    return tl.exp2(tl.fma(scores - top, to_base_2(call, KIND), -log_total))
 
 
 @triton.jit
 def _grad_scores(weights, grad_weights, delta, kept, keep_scale, KIND: tl.constexpr):
     if KIND.dropout:
-        grad_weights = tl.where(kept, grad_weights, 0.0) * keep_scale
-    return weights * (grad_weights - delta)
+        return weights * tl.fma(tl.where(kept, grad_weights, 0.0), keep_scale, -delta)
+    else:
+        return weights * (grad_weights - delta)

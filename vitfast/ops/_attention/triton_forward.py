@@ -2,8 +2,8 @@
 """Attention's forward kernel.
 
 A program owns a tile of one head's queries and streams the keys past it, with an online softmax in base 2.
-It saves two statistics a row, such that a weight is `exp2(exponents(score, first) - second)`. Only natural
-scores need the second: beside a penalty like finfo.min, the logarithm of the sum would round away.
+It saves two statistics a row: the top score, and log2 of the sum of the weights. They stay apart because,
+beside a large score or a penalty like finfo.min, the second would round away.
 """
 
 import triton
@@ -12,31 +12,47 @@ import triton.language as tl
 from vitfast.ops._attention.triton_tiles import (
     HIDDEN,
     LENGTHS,
-    LOG2_E,
     MASK_LAYOUT,
     Call,
-    exponents,
     find_tile,
     load_tokens,
     product,
     store_tokens,
     stream_keys,
+    to_base_2,
 )
 from vitfast.ops._triton.dropout import hash_rows
 
 
 @triton.jit(do_not_specialize=LENGTHS + MASK_LAYOUT)
 def attention_forward(
-    q, k, v, out, Stats,
-    QOffsets, KOffsets, mask, Hashes, Seed, sequences, heads, queries, keys,
-    mask_sequence, mask_head, mask_row, mask_rows, mask_columns, threshold, keep_scale, scale,
-    KIND: tl.constexpr, TILES: tl.constexpr,
-):  # fmt: skip
-    offsets, strides, shape = (
-        (QOffsets, KOffsets),
-        (mask_sequence, mask_head, mask_row),
-        (mask_rows, mask_columns),
-    )
+    q,  # (batch, heads, queries, width), with its strides
+    k,  # (batch, heads, keys, width)
+    v,  # as k
+    out,  # as q
+    Stats,  # (batch, heads, queries, 2)
+    QOffsets,  # (sequences + 1), or None unless tokens are packed
+    KOffsets,
+    mask,  # see Call
+    Hashes,  # (keys), or None
+    Seed,  # (2), or None without dropout
+    sequences,
+    heads,
+    queries,  # in a sequence, or in all of them if packed
+    keys,
+    mask_sequence,  # a full mask's strides, in units
+    mask_head,
+    mask_row,
+    mask_rows,  # and its shape
+    mask_columns,
+    threshold,  # dropout's
+    keep_scale,
+    scale,
+    KIND: tl.constexpr,
+    TILES: tl.constexpr,
+):
+    offsets, shape = (QOffsets, KOffsets), (mask_rows, mask_columns)
+    strides = mask_sequence, mask_head, mask_row
     call = Call(offsets, mask, Hashes, sequences, heads, queries, keys, strides, shape, threshold, scale)
     head, first = find_tile(call, 0, TILES.owned, KIND)
     if (first < 0) | (first >= head.queries):
@@ -52,22 +68,17 @@ def attention_forward(
 
     total = tl.where(total == 0, 1.0, total)  # a row that saw no key has mixed nothing
     store_tokens(out, head, head.q_start + rows, valid, mixed * (keep_scale / total)[:, None], KIND)
-    top, log_total = _finite(top), tl.log2(total)
     Stats += 2 * (head.first_row + rows)
-    tl.store(Stats, top if KIND.natural else top + log_total, valid)
-    tl.store(Stats + 1, log_total if KIND.natural else 0.0, valid)
+    tl.store(Stats, _finite(top), valid)
+    tl.store(Stats + 1, tl.log2(total), valid)
 
 
 @triton.jit
 def _accumulate(state, given, scores, kept, keys, values, call, KIND: tl.constexpr):
     old_top, total, mixed = state
-    if KIND.natural:
-        top = tl.maximum(old_top, tl.max(scores, 1))
-        decay = tl.exp2((old_top - _finite(top)) * LOG2_E)
-    else:
-        top = tl.maximum(old_top, tl.max(scores, 1) * (call.scale * LOG2_E))
-        decay = tl.exp2(old_top - _finite(top))
-    weights = tl.exp2(exponents(scores, _finite(top)[:, None], call, KIND))
+    top = tl.maximum(old_top, tl.max(scores, 1))
+    decay = tl.exp2((old_top - _finite(top)) * to_base_2(call, KIND))
+    weights = tl.exp2((scores - _finite(top)[:, None]) * to_base_2(call, KIND))
     total = total * decay + tl.sum(weights, 1)
     if KIND.dropout:
         weights = tl.where(kept, weights, 0.0)

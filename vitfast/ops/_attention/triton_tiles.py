@@ -2,7 +2,8 @@
 """What attention's Triton kernels share: finding a program's tile, loading it, and masking its scores.
 
 q, k, v and their like arrive as (pointer, batch, head, token and channel strides). Keys are visited by
-*slot*. A slot is the key's position, unless a key mask has been turned into a list (triton_keys.py).
+*slot*. A slot is the key's position, unless a key mask has been turned into a list (triton_masks.py).
+A key that no query sees is never loaded, since it may hold anything.
 """
 
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from vitfast.ops._triton.dropout import is_kept
 LOG2_E = tl.constexpr(1.4426950408889634)
 HIDDEN = tl.constexpr(float("-inf"))
 COUNT, POSITIONS, BIASES, HASHES, PLANES = (tl.constexpr(plane) for plane in range(5))  # of a key list
+MASK_UNIT = tl.constexpr(16)  # a full mask's strides and width count this many elements, so it loads wide
 _PROBES = tl.constexpr(512)
 
 # Triton would compile a kernel again whenever one of these became, or ceased to be, 1 or a multiple of 16.
@@ -32,16 +34,19 @@ class Kind(NamedTuple):
     dropout: bool
     listed: bool  # a mask that is the same for every query, read from its key list
     masked: bool  # any other mask, read tile by tile
+    by_row: bool  # that mask is the same for every key, and is one unit wide
     additive: bool
     natural: bool  # scores are scaled at once; otherwise the scale, which is positive, is folded into exp2
-    precision: str
+    precision: str  # "tf32x3" for float32 at full accuracy
 
 
 class Call(NamedTuple):
     """The arguments that all three kernels take."""
 
     offsets: Any  # of queries and of keys, if packed
-    mask: Any  # (pointer, column stride), or a key list's (pointer, sequence, head and plane strides)
+    mask: (
+        Any  # a key list's (pointer, sequence, head, plane strides), or (mask, viewers, head, plane strides)
+    )
     Hashes: Any  # dropout's, by key position, where no list holds them
     sequences: Any
     heads: Any
@@ -148,6 +153,8 @@ def visible_keys(call, head, KIND: tl.constexpr):
     """How many slots some query may see. They come first."""
     if KIND.listed:
         return tl.load(list_plane(call, head, COUNT))
+    elif KIND.causal:
+        return tl.minimum(head.keys, head.queries)
     else:
         return head.keys
 
@@ -158,6 +165,25 @@ def key_positions(call, head, slots, valid, KIND: tl.constexpr):
         return tl.load(list_plane(call, head, POSITIONS) + slots, valid, 0)
     else:
         return slots
+
+
+@triton.jit
+def viewer_pointers(call, head, slots):
+    """Under a full mask: where the first query that sees each key is noted, and where the last one's end."""
+    _, Viewers, head_stride, plane_stride = call.mask
+    Viewers += head.index * head_stride + head.batch * call.keys + head.k_start + slots
+    return Viewers, Viewers + plane_stride
+
+
+@triton.jit
+def is_seen(call, head, slots, positions, valid, KIND: tl.constexpr):
+    """Which of the `valid` slots some query sees."""
+    if KIND.masked:
+        return tl.load(viewer_pointers(call, head, slots)[1], valid, 0) > 0
+    elif KIND.listed and KIND.causal:
+        return valid & (positions < head.queries)
+    else:
+        return valid
 
 
 @triton.jit
@@ -173,14 +199,15 @@ def key_terms(call, head, slots, valid, KIND: tl.constexpr):
 
 @triton.jit
 def load_mask(call, head, rows, columns, KIND: tl.constexpr):
-    """A tile of the mask. All that lies outside the sequence, or outside the mask, is hidden."""
-    Mask, column_stride = call.mask
+    """A tile of the mask. Rows outside the sequence, and all that lies outside the mask, are hidden."""
     sequence_stride, head_stride, row_stride = call.mask_strides
-    Mask += head.sequence * sequence_stride + head.index * head_stride
-    inside = rows < tl.minimum(head.queries, call.mask_shape[0])
-    inside &= columns < tl.minimum(head.keys, call.mask_shape[1])
-    pointers = Mask + rows.to(tl.int64) * row_stride + columns.to(tl.int64) * column_stride
-    return tl.load(pointers, inside, HIDDEN if KIND.additive else 0)
+    if KIND.by_row:
+        columns %= MASK_UNIT
+    units = head.sequence * sequence_stride + head.index * head_stride + rows.to(tl.int64) * row_stride
+    inside = (rows < tl.minimum(head.queries, call.mask_shape[0])) & (
+        columns < call.mask_shape[1] * MASK_UNIT
+    )
+    return tl.load(call.mask[0] + units * MASK_UNIT + columns, inside, HIDDEN if KIND.additive else 0)
 
 
 @triton.jit
@@ -194,6 +221,33 @@ def shows(mask, ADDITIVE: tl.constexpr):
 @triton.jit
 def product(a, b, total, KIND: tl.constexpr):
     return tl.dot(a.to(b.dtype), b, total, input_precision=KIND.precision)
+
+
+@triton.jit
+def score_products(queries, keys, TRANSPOSED: tl.constexpr, KIND: tl.constexpr):
+    """Queries by keys, or keys by queries. Both round alike: backward must find the scores of forward."""
+    if KIND.precision == "tf32x3":
+        q_high, q_low = _split(queries)
+        k_high, k_low = _split(keys)
+        total = _pair(q_low, k_high, None, TRANSPOSED)
+        return _pair(q_high, k_high, _pair(q_high, k_low, total, TRANSPOSED), TRANSPOSED)
+    else:
+        return _pair(queries, keys, None, TRANSPOSED)
+
+
+@triton.jit
+def _split(values):
+    """The nearest TF32 values, and what they leave out."""
+    high = ((values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return high, values - high
+
+
+@triton.jit
+def _pair(queries, keys, total, TRANSPOSED: tl.constexpr):
+    if TRANSPOSED:
+        return tl.dot(keys, tl.trans(queries), total, input_precision="tf32")
+    else:
+        return tl.dot(queries, tl.trans(keys), total, input_precision="tf32")
 
 
 @triton.jit
@@ -212,12 +266,13 @@ def masked_scores(products, call, mask, rows, columns, KIND: tl.constexpr):
 
 
 @triton.jit
-def exponents(scores, top, call, KIND: tl.constexpr):
-    """log2 of exp(score - top). Natural scores are shifted first: finfo.min times log2(e) would overflow."""
-    if KIND.natural:
-        return (scores - top) * LOG2_E
-    else:
-        return scores * (call.scale * LOG2_E) - top
+def to_base_2(call, KIND: tl.constexpr):
+    """What turns a difference of scores into a power of 2.
+
+    Scores are always shifted before it scales them. A large product would lose its distance from the top to
+    rounding, and finfo.min would overflow.
+    """
+    return LOG2_E if KIND.natural else call.scale * LOG2_E
 
 
 @triton.jit
@@ -235,53 +290,66 @@ def stream_keys(
 
     `tile` is its first row, its queries and their dropout hashes.
     """
-    end = visible_keys(call, head, KIND)
+    begin, end = 0, visible_keys(call, head, KIND)
+    if KIND.masked:
+        begin, end = _keys_in_view(call, head, tile[0], end, TILES.owned)
     if KIND.causal:
         end = tl.minimum(end, tile[0] + TILES.owned)  # no key's position is less than its slot
 
-    if KIND.masked:
-        rows = tile[0] + tl.arange(0, TILES.owned)
-        for start in range(0, end, TILES.streamed):
-            slots = start + tl.arange(0, TILES.streamed)
-            mask = load_mask(call, head, rows[:, None], slots[None, :], KIND)
-            seen = tl.max(shows(mask, KIND.additive).to(tl.int32), 0)
-            if tl.max(seen) > 0:
-                loaded = _load_keys(k, v, call, head, slots, seen > 0, KIND)  # an unseen key may hold NaN
-                state = _step(STEP, state, given, tile, loaded, mask, call, head, start, end, KIND)
-    else:
-        edge = split_edge(0, end, TILES)
-        if TILES.edge:  # loaded now, so that its wait is the queries' wait
-            edge_slots = edge + tl.arange(0, TILES.edge)
-            last = _load_keys(k, v, call, head, edge_slots, edge_slots < end, KIND)
-        for start in range(0, edge, TILES.streamed):
-            slots = start + tl.arange(0, TILES.streamed)
-            loaded = _load_keys(k, v, call, head, slots, slots < end, KIND)
-            state = _step(STEP, state, given, tile, loaded, None, call, head, start, end, KIND)
-        if TILES.edge:  # noqa: SIM102 (decided when compiling)
-            if edge < end:
-                state = _step(STEP, state, given, tile, last, None, call, head, edge, end, KIND)
+    edge = split_edge(begin, end, TILES)
+    if TILES.edge:  # loaded now, so that its wait is the queries' wait
+        last = _load_keys(k, v, call, head, tile, edge, end, TILES.edge, KIND)
+    for start in range(begin, edge, TILES.streamed):
+        loaded = _load_keys(k, v, call, head, tile, start, end, TILES.streamed, KIND)
+        state = _step(STEP, state, given, tile, loaded, call, start, end, KIND)
+    if TILES.edge:  # noqa: SIM102 (decided when compiling)
+        if edge < end:
+            state = _step(STEP, state, given, tile, last, call, edge, end, KIND)
     return state
 
 
 @triton.jit
-def _load_keys(k, v, call, head, slots, valid, KIND: tl.constexpr):
-    positions = key_positions(call, head, slots, valid, KIND)
-    tokens = head.k_start + positions
-    return positions, load_tokens(k, head, tokens, valid, KIND), load_tokens(v, head, tokens, valid, KIND)
+def _keys_in_view(call, head, first_row, keys, ROWS: tl.constexpr):
+    """The range of keys outside which a full mask hides everything from a tile of queries."""
+    begin, end = keys, 0
+    for start in range(0, keys, _PROBES):
+        slots = start + tl.arange(0, _PROBES)
+        Firsts, Ends = viewer_pointers(call, head, slots)
+        firsts, ends = tl.load(Firsts, slots < keys, 0), tl.load(Ends, slots < keys, 0)
+        in_view = (firsts < first_row + ROWS) & (ends > first_row)
+        begin = tl.minimum(begin, tl.min(tl.where(in_view, slots, keys)))
+        end = tl.maximum(end, tl.max(tl.where(in_view, slots + 1, 0)))
+    return tl.minimum(begin, end) // MASK_UNIT * MASK_UNIT, end
 
 
 @triton.jit
-def _step(STEP: tl.constexpr, state, given, tile, loaded, mask, call, head, start, end, KIND: tl.constexpr):
-    first, queries, row_hashes = tile
-    positions, keys, values = loaded
-    rows, slots = first + tl.arange(0, queries.shape[0]), start + tl.arange(0, keys.shape[0])
+def _load_keys(k, v, call, head, tile, start, end, SIZE: tl.constexpr, KIND: tl.constexpr):
+    """All that a step reads. None of it is loaded under a branch, which would keep it from being prefetched."""
+    slots = start + tl.arange(0, SIZE)
+    if KIND.masked:
+        slots = start // MASK_UNIT * MASK_UNIT + tl.arange(
+            0, SIZE
+        )  # the same, in a form that shows alignment
+    positions = key_positions(call, head, slots, slots < end, KIND)
+    tokens, seen = head.k_start + positions, is_seen(call, head, slots, positions, slots < end, KIND)
     biases, hashes = key_terms(call, head, slots, slots < end, KIND)
+    terms = biases[None, :]
+    if KIND.masked:
+        rows = tile[0] + tl.arange(0, tile[1].shape[0])
+        terms = load_mask(call, head, rows[:, None], slots[None, :], KIND)
+    keys, values = load_tokens(k, head, tokens, seen, KIND), load_tokens(v, head, tokens, seen, KIND)
+    return positions, keys, values, terms, hashes
 
-    products = product(queries, tl.trans(keys), None, KIND)
-    terms = mask if KIND.masked else biases[None, :]
+
+@triton.jit
+def _step(STEP: tl.constexpr, state, given, tile, loaded, call, start, end, KIND: tl.constexpr):
+    first, queries, row_hashes = tile
+    positions, keys, values, terms, hashes = loaded
+    rows, slots = first + tl.arange(0, queries.shape[0]), start + tl.arange(0, keys.shape[0])
+
+    products = score_products(queries, keys, False, KIND)
     scores = masked_scores(products, call, terms, rows[:, None], positions[None, :], KIND)
-    if not KIND.masked:  # noqa: SIM102 (decided when compiling)
-        if end - start < keys.shape[0]:  # a branch, so that only the last step pays for this
-            scores = tl.where(slots[None, :] < end, scores, HIDDEN)
+    if end - start < keys.shape[0]:  # a branch, so that only the last step pays for this
+        scores = tl.where(slots[None, :] < end, scores, HIDDEN)
     kept = is_kept(row_hashes[:, None], hashes[None, :], call.threshold) if KIND.dropout else True
     return STEP(state, given, scores, kept, keys, values, call, KIND)

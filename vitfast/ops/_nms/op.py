@@ -7,6 +7,7 @@ from torch import Tensor
 
 from vitfast.ops import _library
 from vitfast.ops._nms.conventions import OverlapRule, overlap_rule
+from vitfast.ops._proof import Sample, Trial
 
 
 def _widened(boxes: Tensor, iou_threshold: float, convention: str) -> tuple[Tensor, OverlapRule]:
@@ -54,15 +55,38 @@ def _launch_mark(
     _library.kernels(__package__, backend).mark(survived.t(), boxes, scores.t(), valid, rule)
 
 
+def _miniature_select(backend: str, *_: Any) -> list[Any]:
+    """More boxes than are sorted, or compared, at once."""
+    boxes, scores = Sample((2100, 4), torch.float32, (4, 1)), Sample((2100,), torch.float32)
+    return [backend, 60, boxes, scores, Sample((2100,), torch.bool), None, 0.0213, "torchvision"]
+
+
+def _miniature_mark(backend: str, boxes: Tensor, *_: Any) -> list[Any]:
+    shape, strides = ((70, 4), (4, 1)) if boxes.dim() == 2 else ((70, 2, 4), (8, 4, 1))
+    scores = Sample((70, 2), torch.float32, (2, 1))
+    return [backend, Sample(shape, torch.float32, strides), scores, None, 0.1013, "torchvision"]
+
+
+def _with_proper_boxes(*args: Any) -> tuple[Any, ...]:
+    boxes = next(arg for arg in args if isinstance(arg, Tensor))
+    boxes.mul_(8).round_()  # whole numbers, on which every precision agrees
+    boxes[..., 2:] = boxes[..., :2] + boxes[..., 2:].abs() + 1
+    return args
+
+
 select = _library.Op(
     "_nms_select(str backend, SymInt quota, Tensor boxes, Tensor scores, Tensor? valid, Tensor? classes, "
     "float iou_threshold, str convention) -> (Tensor, Tensor)",
     _allocate_select,
     _launch_select,
+    trial=Trial(
+        "nms", _miniature_select, _library.on_backend(_launch_select, "reference"), _with_proper_boxes
+    ),
 )
 mark = _library.Op(
     "_nms_mark(str backend, Tensor boxes, Tensor scores, Tensor? valid, float iou_threshold, str convention)"
     " -> Tensor",
     _allocate_mark,
     _launch_mark,
+    trial=Trial("nms", _miniature_mark, _library.on_backend(_launch_mark, "reference"), _with_proper_boxes),
 )

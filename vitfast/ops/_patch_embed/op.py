@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitfast.ops import _library
+from vitfast.ops import _library, _replay
 from vitfast.ops._patch_embed import reference
+from vitfast.ops._proof import Sample, Trial, like
 
 
 def token_count(images: Tensor, weight: Tensor, cls_token: Tensor | None) -> int:
@@ -55,10 +56,27 @@ def _launch_backward(
 ) -> None:
     grad_images, grad_weight = grads
     if images.shape[2] % weight.shape[2] or images.shape[3] % weight.shape[3]:
-        grad_images.zero_()  # no patch covers the last pixels
+        _replay.step(Tensor.zero_, grad_images)  # no patch covers the last pixels
     _library.kernels(__package__, backend).backward(
         images, weight, grad_patches, grad_images if for_images else None, grad_weight if for_weight else None
     )
+
+
+def _shrunk(images: Tensor, weight: Tensor) -> Sample | None:
+    """Two images of 2 x 3 patches."""
+    return like(images, 2, images.shape[1], 2 * weight.shape[2], 3 * weight.shape[3])
+
+
+def _miniature(backend: str, images: Tensor, weight: Tensor, *addends: Any) -> list[Any]:
+    bias, cls_token, pos_embed = addends
+    positions = like(pos_embed, 1, 6 + (cls_token is not None), len(weight))
+    return [backend, _shrunk(images, weight), like(weight), like(bias), like(cls_token), positions]
+
+
+def _miniature_backward(
+    backend: str, images: Tensor, weight: Tensor, grad: Tensor, *wanted: bool
+) -> list[Any]:
+    return [backend, _shrunk(images, weight), like(weight), like(grad, 2, 6, len(weight)), *wanted]
 
 
 forward = _library.Op(
@@ -66,12 +84,14 @@ forward = _library.Op(
     "Tensor? pos_embed) -> Tensor",
     _allocate_forward,
     _launch_forward,
+    trial=Trial("patch_embed", _miniature, _library.on_backend(_launch_forward, "stand_in")),
 )
 backward = _library.Op(
     "_patch_embed_backward(str backend, Tensor images, Tensor weight, Tensor grad_patches, bool for_images, "
     "bool for_weight) -> (Tensor, Tensor)",
     _allocate_backward,
     _launch_backward,
+    trial=Trial("patch_embed", _miniature_backward, _library.on_backend(_launch_backward, "stand_in")),
 )
 
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitfast.ops import _library
+from vitfast.ops import _library, _replay
 from vitfast.ops._patch_embed.triton_kernels import Shape, patch_forward, patch_grad_images, patch_grad_weight
 from vitfast.ops._triton import device
 from vitfast.ops._triton.sizes import ceil_div, contiguous, strided
-from vitfast.ops._triton.table import ProductTiles, operands_of, tiles_for
+from vitfast.ops._triton.table import ProductTiles, operands_of, precision_of, tiles_for
 
 _WAVES = 2  # programs for each multiprocessor when the weight's gradient is summed in parts
 
@@ -52,10 +52,10 @@ def _backward_images(weight: Tensor, grad: Tensor, grad_images: Tensor) -> None:
 
 
 def _backward_weight(images: Tensor, grad: Tensor, grad_weight: Tensor) -> None:
-    weight_shape = grad_weight.shape
+    weight_shape, order = grad_weight.shape, (0, 1, 2, 3)
     if _has_channels_inside(images):
         images, weight_shape = _fold_channels(images), _folded_shape(weight_shape)
-        grad_weight = grad_weight.permute(0, 2, 3, 1)
+        order = 0, 2, 3, 1
     (batch, patches, features), tiles = grad.shape, _tiles(patch_grad_weight, grad)
     count, pixels = batch * patches, grad_weight.numel() // features
     tile_count = ceil_div(features, tiles.rows) * ceil_div(pixels, tiles.columns)
@@ -63,10 +63,10 @@ def _backward_weight(images: Tensor, grad: Tensor, grad_weight: Tensor) -> None:
     share = tiles.depth * max(1, ceil_div(count, most_parts * tiles.depth))
     parts = ceil_div(count, share)
 
-    partials = _library.empty((parts, *grad_weight.shape), grad, torch.float32)
+    partials = _library.empty((parts, *grad_weight.permute(order).shape), grad, torch.float32)
     arguments = strided(images), strided(grad), partials, share, count, patches
     _launch(patch_grad_weight, parts * tile_count, images, weight_shape, tiles, *arguments)
-    grad_weight.copy_(partials.sum(0))
+    _replay.step(lambda parts, out: out.permute(order).copy_(parts.sum(0)), partials, grad_weight)
 
 
 def _has_channels_inside(images: Tensor) -> bool:
@@ -90,8 +90,7 @@ def _launch(
     kernel: Any, programs: int, images: Tensor, weight_shape: torch.Size, tiles: ProductTiles, *arguments: Any
 ) -> None:
     features, channels, height, width = weight_shape
-    precision = "tf32" if operands_of(images.dtype) == "tf32" else "ieee"
-    shape = Shape(features, channels * height * width, height, width, precision)
+    shape = Shape(features, channels * height * width, height, width, precision_of(images.dtype))
     across = images.shape[3] // width
     device.gpu_of(images.device).launch(
         kernel, programs, *arguments, across, shape, tiles, warps=tiles.warps, stages=tiles.stages

@@ -25,9 +25,19 @@ class Shape(NamedTuple):
 
 @triton.jit(do_not_specialize=["count", "tokens", "across"])
 def patch_forward(
-    images, Weight, Bias, Cls, Positions, Out, count, tokens, across, SHAPE: tl.constexpr, TILES: tl.constexpr
+    images,  # (batch, channels, height, width), with its strides
+    Weight,  # (features, pixels)
+    Bias,  # (features), or None, as the next two may be
+    Cls,  # (features)
+    Positions,  # (tokens, features)
+    Out,  # (count, features)
+    count,
+    tokens,  # in an image
+    across,  # patches in a row of them
+    SHAPE: tl.constexpr,
+    TILES: tl.constexpr,
 ):
-    """Rows are the `count` tokens of the output, `tokens` to an image. A class token gathers nothing."""
+    """Rows are the tokens of the output. A class token gathers nothing."""
     rows, features = _tile(tl.program_id(0), SHAPE.features, TILES)
     valid, wanted = rows < count, features < SHAPE.features
     token = (rows % tokens).to(tl.int32)
@@ -44,22 +54,40 @@ def patch_forward(
         weights = tl.load(Weights, inside[:, None] & wanted[None, :], 0.0)
         total = tl.dot(patches, weights, total, input_precision=SHAPE.precision)
 
+    # In two halves of the columns, which takes few enough registers for two programs to fit at once.
+    HALF: tl.constexpr = TILES.columns // 2
+    left, right = tl.split(tl.permute(tl.reshape(total, TILES.rows, 2, HALF), 0, 2, 1))
+    half = tl.program_id(0) % triton.cdiv(SHAPE.features, TILES.columns) * TILES.columns + tl.arange(0, HALF)
+    _finish(left, Bias, Cls, Positions, Out, rows, valid, token, half, SHAPE.features)
+    _finish(right, Bias, Cls, Positions, Out, rows, valid, token, half + HALF, SHAPE.features)
+
+
+@triton.jit
+def _finish(total, Bias, Cls, Positions, Out, rows, valid, token, features, FEATURES: tl.constexpr):
+    wanted = features < FEATURES
     stored = valid[:, None] & wanted[None, :]
     if Bias is not None:
         total += tl.load(Bias + features, wanted, 0.0).to(tl.float32)[None, :]
     if Cls is not None:
-        total = tl.where(
-            patch[:, None] < 0, tl.load(Cls + features, wanted, 0.0).to(tl.float32)[None, :], total
-        )
+        cls_token = tl.load(Cls + features, wanted, 0.0).to(tl.float32)
+        total = tl.where(token[:, None] == 0, cls_token[None, :], total)
     if Positions is not None:
-        Positions += token[:, None].to(tl.int64) * SHAPE.features + features[None, :]
+        Positions += token[:, None].to(tl.int64) * FEATURES + features[None, :]
         total += tl.load(Positions, stored, 0.0).to(tl.float32)
-    tl.store(Out + rows[:, None] * SHAPE.features + features[None, :], total.to(Out.dtype.element_ty), stored)
+    tl.store(Out + rows[:, None] * FEATURES + features[None, :], total.to(Out.dtype.element_ty), stored)
 
 
 @triton.jit(do_not_specialize=["count", "patches", "across", "share"])
 def patch_grad_weight(
-    images, grad, Partials, share, count, patches, across, SHAPE: tl.constexpr, TILES: tl.constexpr
+    images,  # (batch, channels, height, width), with its strides
+    grad,  # (batch, patches, features), with its strides
+    Partials,  # (parts, features, pixels)
+    share,
+    count,  # batch x patches
+    patches,
+    across,
+    SHAPE: tl.constexpr,
+    TILES: tl.constexpr,
 ):
     """The weight has too few tiles to fill a GPU, so each is summed in parts of `share` patches."""
     tiles: tl.constexpr = triton.cdiv(SHAPE.features, TILES.rows) * triton.cdiv(SHAPE.pixels, TILES.columns)
@@ -86,7 +114,14 @@ def patch_grad_weight(
 
 @triton.jit(do_not_specialize=["count", "patches", "across"])
 def patch_grad_images(
-    grad_images, Weight, grad, count, patches, across, SHAPE: tl.constexpr, TILES: tl.constexpr
+    grad_images,  # (batch, channels, height, width), with its strides
+    Weight,  # (features, pixels)
+    grad,  # (batch, patches, features), with its strides
+    count,  # batch x patches
+    patches,
+    across,
+    SHAPE: tl.constexpr,
+    TILES: tl.constexpr,
 ):
     """Patches do not overlap, so each pixel has one writer."""
     rows, pixels = _tile(tl.program_id(0), SHAPE.pixels, TILES)

@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vitfast.ops._torch_state import float32_precision
+
 
 class AttentionTiles(NamedTuple):
     owned: int  # the queries, or keys, whose results a program writes
     streamed: int  # the keys, or queries, that it takes in at each step
     edge: int  # a narrower last step for a short remainder; 0 for none
     warps: int
-    stages: int
+    stages: int  # what a step loads through a list or a flag takes two to be prefetched once
+    registers: int = 0  # a cap for each thread, so that more programs fit; 0 for none
 
 
 class ProductTiles(NamedTuple):
@@ -31,30 +34,39 @@ class NormTiles(NamedTuple):
     waves: int = 1  # backward's programs for each multiprocessor
 
 
-# By kernel and operands. "half" is float16 or bf16, and "wide" is that with heads wider than 64.
+# By kernel, and operands with a variant if it has tiles of its own. "half" is float16 or bf16; "tf32" and
+# "ieee" are float32, as torch is set; "wide" is for heads wider than 64.
 # These serve any architecture, so they fit the 99 KB of shared memory that consumer cards have.
 COMMON: dict[tuple[str, str], Any] = {
     ("attention_forward", "half"): AttentionTiles(64, 64, 16, 4, 3),
-    ("attention_forward", "wide"): AttentionTiles(64, 32, 16, 4, 3),
+    ("attention_forward", "half, key mask"): AttentionTiles(64, 64, 16, 4, 5),
+    ("attention_forward", "half, full mask"): AttentionTiles(64, 32, 0, 4, 5),
+    ("attention_forward", "half wide"): AttentionTiles(64, 32, 16, 4, 3),
     ("attention_forward", "tf32"): AttentionTiles(64, 32, 0, 4, 2),
-    ("attention_forward", "ieee"): AttentionTiles(32, 16, 0, 4, 2),
+    ("attention_forward", "ieee"): AttentionTiles(64, 32, 0, 4, 2),
+    ("attention_forward", "ieee wide"): AttentionTiles(32, 16, 0, 4, 1),
     ("attention_grad_q", "half"): AttentionTiles(64, 32, 16, 4, 3),
-    ("attention_grad_q", "wide"): AttentionTiles(64, 32, 0, 4, 2),
+    ("attention_grad_q", "half, key mask"): AttentionTiles(64, 32, 16, 4, 5),
+    ("attention_grad_q", "half, full mask"): AttentionTiles(64, 32, 0, 4, 5),
+    ("attention_grad_q", "half wide"): AttentionTiles(64, 32, 0, 4, 2),
     ("attention_grad_q", "tf32"): AttentionTiles(32, 32, 0, 4, 1),
-    ("attention_grad_q", "ieee"): AttentionTiles(16, 16, 0, 4, 2),
+    ("attention_grad_q", "ieee"): AttentionTiles(32, 16, 0, 4, 1),
+    ("attention_grad_q", "ieee wide"): AttentionTiles(16, 16, 0, 4, 1),
     ("attention_grad_kv", "half"): AttentionTiles(64, 32, 16, 4, 3),
-    ("attention_grad_kv", "wide"): AttentionTiles(32, 32, 0, 4, 2),
+    ("attention_grad_kv", "half, full mask"): AttentionTiles(64, 32, 0, 4, 3),
+    ("attention_grad_kv", "half wide"): AttentionTiles(32, 32, 0, 4, 2),
     ("attention_grad_kv", "tf32"): AttentionTiles(32, 32, 0, 4, 2),
-    ("attention_grad_kv", "ieee"): AttentionTiles(16, 16, 0, 4, 1),
+    ("attention_grad_kv", "ieee"): AttentionTiles(32, 16, 0, 4, 1),
+    ("attention_grad_kv", "ieee wide"): AttentionTiles(16, 16, 0, 4, 1),
     ("patch_forward", "half"): ProductTiles(128, 128, 32, 8, 4),
     ("patch_forward", "tf32"): ProductTiles(128, 128, 16, 8, 3),
-    ("patch_forward", "ieee"): ProductTiles(64, 64, 16, 4, 2),
+    ("patch_forward", "ieee"): ProductTiles(128, 64, 32, 8, 2),
     ("patch_grad_weight", "half"): ProductTiles(128, 128, 32, 8, 4),
     ("patch_grad_weight", "tf32"): ProductTiles(128, 128, 16, 8, 3),
-    ("patch_grad_weight", "ieee"): ProductTiles(64, 64, 16, 4, 2),
+    ("patch_grad_weight", "ieee"): ProductTiles(128, 64, 32, 8, 2),
     ("patch_grad_images", "half"): ProductTiles(128, 128, 32, 8, 4),
     ("patch_grad_images", "tf32"): ProductTiles(128, 128, 16, 8, 3),
-    ("patch_grad_images", "ieee"): ProductTiles(64, 64, 16, 4, 2),
+    ("patch_grad_images", "ieee"): ProductTiles(128, 64, 32, 8, 2),
     ("norm_forward", "any"): NormTiles(2048, 4),
     ("norm_backward", "any"): NormTiles(2048, 4, 3, 3),
 }
@@ -63,22 +75,38 @@ COMMON: dict[tuple[str, str], Any] = {
 OVERRIDES: dict[int, dict[tuple[str, str], Any]] = {
     90: {
         ("attention_grad_q", "half"): AttentionTiles(64, 64, 16, 4, 3),
-        ("attention_grad_q", "wide"): AttentionTiles(64, 32, 16, 4, 2),
-        ("attention_grad_kv", "wide"): AttentionTiles(64, 16, 0, 4, 2),
+        ("attention_grad_q", "half wide"): AttentionTiles(64, 32, 16, 4, 2),
+        ("attention_grad_kv", "half wide"): AttentionTiles(64, 16, 0, 4, 2),
         ("patch_forward", "half"): ProductTiles(128, 128, 64, 8, 3),
         ("patch_grad_weight", "half"): ProductTiles(128, 128, 64, 8, 3),
         ("patch_grad_images", "half"): ProductTiles(128, 128, 64, 8, 3),
     },
-    100: {("attention_grad_kv", "wide"): AttentionTiles(64, 16, 0, 4, 2)},
+    100: {("attention_grad_kv", "half wide"): AttentionTiles(64, 16, 0, 4, 2)},
 }
 
+# Where attention with no mask and heads 64 wide was measured to beat SDPA: the longest such sequence, by
+# architecture, operands and whether gradients are taken. Anywhere else, models leave such attention to SDPA.
+LONGEST_WIN: dict[tuple[int, str, bool], int] = {}
 
-def tiles_for(kernel: str, operands: str, architecture: int) -> Any:
-    return OVERRIDES.get(architecture, COMMON).get((kernel, operands)) or COMMON[kernel, operands]
+
+def tiles_for(kernel: str, operands: str, architecture: int, variant: str = "") -> Any:
+    """The most particular entry that there is."""
+    for key in (f"{operands}, {variant}", operands, operands.removesuffix(" wide")):
+        if tiles := OVERRIDES.get(architecture, COMMON).get((kernel, key)) or COMMON.get((kernel, key)):
+            return tiles
+    raise KeyError((kernel, operands))
+
+
+def beats_sdpa(architecture: int, dtype: torch.dtype, width: int, keys: int, training: bool) -> bool:
+    return width == 64 and keys <= LONGEST_WIN.get((architecture, operands_of(dtype), training), 0)
 
 
 def operands_of(dtype: torch.dtype) -> str:
-    """How a matrix product reads `dtype`: "half", or for float32 "tf32" or "ieee" as torch is set."""
     if dtype != torch.float32:
         return "half"
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    return "tf32" if float32_precision() == "tf32" else "ieee"
+
+
+def precision_of(dtype: torch.dtype) -> str:
+    """For `tl.dot`. Three TF32 products, of each value's high and low parts, keep float32's accuracy."""
+    return "tf32x3" if operands_of(dtype) == "ieee" else "tf32"

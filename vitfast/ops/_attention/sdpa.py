@@ -1,0 +1,95 @@
+"""Where vitfast's attention meets torch's: its signature, and the calls that are better left to it."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from vitfast.ops._attention.api import attention
+from vitfast.ops._checks import autocast, check_flag, check_tensor, needs_grad
+from vitfast.ops._forcing import requested
+from vitfast.ops._plans import planned
+from vitfast.ops._torch_state import transform
+from vitfast.ops._triton.table import beats_sdpa
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`attention`, with all of the signature of torch's function of this name.
+
+    Args:
+        query: (...,queries,D). The leading dimensions of all four tensors broadcast together.
+        key: (...,keys,D).
+        value: (...,keys,E).
+        attn_mask: boolean (True lets a query see a key), or added to the scores.
+        dropout_p: the share of weights to drop.
+        is_causal: query i sees keys 0 to i.
+        scale: 1 / sqrt(D) by default.
+        enable_gqa: groups of query heads share a head of `key` and `value`. Heads are dimension -3.
+
+    Returns:
+        (...,queries,E).
+    """
+    check_flag("enable_gqa", enable_gqa)
+    operands = {"query": query, "key": key, "value": value}
+    for name, tensor in operands.items():
+        check_tensor(name, tensor)
+        if tensor.dim() < 2 + enable_gqa:
+            raise ValueError(f"{name} must have {2 + enable_gqa} dimensions or more, not {tensor.dim()}")
+    if enable_gqa:
+        key, value = (_for_each_head(name, operands[name], query.shape[-3]) for name in ("key", "value"))
+    try:
+        leading = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+    except RuntimeError:
+        shapes = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in operands.items())
+        raise ValueError(f"the leading dimensions do not broadcast: {shapes}") from None
+
+    batches, heads = leading[:-1], leading[-1] if leading else 1
+    q, k, v = (
+        x.expand(*leading, -1, -1).reshape(math.prod(batches), heads, *x.shape[-2:])
+        for x in (query, key, value)
+    )
+    if isinstance(attn_mask, Tensor) and len(batches) > 1 and attn_mask.dim() > 3:
+        attn_mask = attn_mask.expand(*batches, -1, -1, -1).flatten(0, -4)
+    out = attention(q, k, v, attn_mask, dropout_p, is_causal, scale)
+    return out.reshape(*leading, *out.shape[-2:])
+
+
+def _for_each_head(name: str, tensor: Tensor, heads: int) -> Tensor:
+    if (own := tensor.shape[-3]) == 0 or heads % own:
+        raise ValueError(f"with enable_gqa, the {own} heads of {name} must divide the {heads} of query")
+    return tensor if own in (1, heads) else tensor.repeat_interleave(heads // own, dim=-3)
+
+
+def model_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """`attention`, as models call it: never slower than the SDPA that they had."""
+    if mask is not None or q.is_cpu:
+        return attention(q, k, v, mask, dropout_p, is_causal, scale)
+    return _faster(q, k, v)(q, k, v, None, dropout_p, is_causal, scale=scale)
+
+
+@planned
+def _faster(q: Tensor, k: Tensor, v: Tensor) -> Callable[..., Tensor]:
+    if not q.is_cuda or requested() or transform():
+        return attention
+    major, minor = torch.cuda.get_device_capability(q.device)
+    wins = beats_sdpa(10 * major + minor, autocast(q).dtype, q.shape[3], k.shape[2], needs_grad(q, k, v))
+    return attention if wins else F.scaled_dot_product_attention
