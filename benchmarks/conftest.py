@@ -17,6 +17,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu")
     parser.addoption("--tiny", action="store_true", help="rehearse every row, the GPU's too, at a tiny size")
     parser.addoption("--results", type=Path, help="default: this machine's file in benchmarks/results")
+    parser.addoption("--compile-only", action="store_true", help="run each side of a row once; time nothing")
     parser.addoption("--minutes", type=float, help="after which no more rows are started")
 
 
@@ -58,7 +59,7 @@ def tiny(request):
 def record(request, device, tiny):
     torch.manual_seed(0)
     path = request.config.getoption("results")
-    if path is None and not tiny:
+    if path is None and not (tiny or request.config.getoption("compile_only")):
         words = re.findall(r"[a-z0-9]+", machine.describe(device)["hardware"].lower())
         path = RESULTS / f"{'-'.join(words)}.json"
     group = request.module.__doc__.splitlines()[0].rstrip(".")
@@ -66,5 +67,5 @@ def record(request, device, tiny):
 
 
 @pytest.fixture
-def race(benchmark, device, tiny, record):
-    return Race(benchmark, device, tiny, record)
+def race(request, benchmark, device, tiny, record):
+    return Race(benchmark, device, tiny, record, request.config.getoption("compile_only"))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import pytest
 import torch
 
 from benchmarks import machine
@@ -99,6 +100,7 @@ class Race:
     device: str
     tiny: bool
     recorder: Recorder
+    compile_only: bool = False
 
     def __call__(
         self,
@@ -137,6 +139,8 @@ class Race:
         torch.set_num_threads(threads or usual)
         try:
             self._warm_up(ours, list(theirs.values()), check)
+            if self.compile_only:
+                pytest.skip("compiled")
             self._interleave(ours, list(theirs.values()), [entry.reach for entry in entries], patience)
         finally:
             torch.set_num_threads(usual)

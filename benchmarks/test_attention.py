@@ -42,7 +42,7 @@ def test_forward_on_one_thread(race, tiny):
 
 @pytest.mark.parametrize(
     ("batch", "length", "dtype", "reach"),
-    [cpu(8, 197, F32, None), *(gpu(256, length, BF16, 1) for length in (50, 197, 577))],
+    [cpu(8, 197, F32, None), *(gpu(256, length, BF16, 1) for length in (50, 197, 577)), gpu(256, 197, F32, 1)],
 )
 def test_forward_and_backward(race, device, tiny, batch, length, dtype, reach):
     *inputs, upstream = projections(*((1, 2, 9) if tiny else (batch, 12, length)), dtype, device)

@@ -1,13 +1,14 @@
 """A pytest plugin that saves each outcome at once, so that a run which is stopped still tells what it saw."""
 
 import os
+import zlib
 from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 
-from benchmarks.gpu_check import write_json
+from benchmarks.gpu_check import read_json, write_json
 
 TRACEBACK_KEPT = 3000  # characters, from the end
 FAILURES_IN_SUMMARY = 20
@@ -17,14 +18,35 @@ def pytest_addoption(parser):
     parser.addoption("--findings", type=Path, required=True)
 
 
+def _short(name):
+    return f"{zlib.crc32(name.encode()):x}"
+
+
 def pytest_configure(config):
     is_worker = hasattr(config, "workerinput")
     config.pluginmanager.register(Worker() if is_worker else Outcomes(config.getoption("findings")))
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Every test once before any test's second case, and none that a stopped run has finished."""
+    earlier = config.getoption("findings").with_name("earlier.json")  # which, unlike the findings, stays still
+    finished = set(read_json(earlier).get("finished", "").split())
+    items[:] = [item for item in items if _short(item.nodeid) not in finished]
+    seen = Counter()
+
+    def turn(item):
+        seen[test := item.nodeid.partition("[")[0]] += 1
+        return seen[test]
+
+    items.sort(key=turn)
+
+
 class Outcomes:
     def __init__(self, path):
-        self.path, self.passed, self.skipped, self.failed = path, 0, Counter(), {}
+        earlier = read_json(path)
+        self.path, self.passed, self.failed = path, earlier.get("passed", 0), earlier.get("failed", {})
+        self.skipped, self.finished = Counter(earlier.get("skipped")), earlier.get("finished", "")
 
     def pytest_collectreport(self, report):
         if not report.passed:
@@ -41,10 +63,9 @@ class Outcomes:
             return
         counts = f"{self.passed} passed, {len(self.failed)} failed, {self.skipped.total()} skipped"
         summary = [counts, *(f"failed: {name}" for name in list(self.failed)[:FAILURES_IN_SUMMARY])]
-        write_json(
-            self.path,
-            {"summary": summary, "passed": self.passed, "skipped": self.skipped, "failed": self.failed},
-        )
+        self.finished += f" {_short(report.nodeid)}"
+        found = {"passed": self.passed, "skipped": self.skipped, "failed": self.failed}
+        write_json(self.path, {"summary": summary, **found, "finished": self.finished})
 
 
 class Worker:

@@ -11,9 +11,11 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[2]
 SWEPT_OPS = ("attention", "patch_embed", "add_layer_norm")
 
-_PACKAGES = {"pytest_benchmark": "pytest-benchmark"}  # where pip's name is not the module's
+_PACKAGES = {"pytest_benchmark": "pytest-benchmark", "xdist": "pytest-xdist"}  # where pip's name is not the module's
 _PYTEST = ("-m", "pytest", "-p", "benchmarks.gpu_check.outcomes", "--findings={findings}", "--tb=short")
 _MOST_WORKERS = 16  # each holds a CUDA context
+_ONE_CORE_EACH = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+_SUITE_SHARES = {"attention": 2, "models": 2, "oscar": 2}
 
 
 class Stage(NamedTuple):
@@ -21,6 +23,7 @@ class Stage(NamedTuple):
     arguments: Sequence[str]  # Python's. As it goes, it may write JSON to the files {findings} and {rows}.
     needs: Sequence[str] = ()
     environment: Mapping[str, str] = {}
+    share: float = 1  # of the budget, beside the stages after it. Time that it does not use goes to them.
 
     def missing(self) -> list[str]:
         return [_PACKAGES.get(name, name) for name in self.needs if not _is_installed(name)]
@@ -46,18 +49,29 @@ def all_stages(rehearsal: bool) -> list[Stage]:
     def in_parts(name: str, parts: Mapping[str, str], arguments: list[str], *needs: str) -> list[Stage]:
         if rehearsal:
             return [Stage(name, [*arguments, *parts.values()], needs)]
-        return [Stage(f"{name}:{part}", [*arguments, argument], needs) for part, argument in parts.items()]
+        return [
+            Stage(f"{name}:{part}", [*arguments, argument], needs, share=_SUITE_SHARES.get(part, 1))
+            for part, argument in parts.items()
+        ]
 
+    # The peers are compiled too, and slowly. This fills the caches on disk, for the rows to start warm.
+    ahead = ["-m", "pytest", "--compile-only", *size, *parallel, "--benchmark-disable", "benchmarks"]
+    on_a_gpu = [
+        Stage("selftest", ["-m", "vitfast", "selftest"], share=3),
+        Stage("compile", ahead, ["pytest", "xdist", "pytest_benchmark"], _ONE_CORE_EACH, share=5),
+    ]
     return [
-        Stage("build", ["setup.py", "build_ext", "--inplace", *parse_only], ["setuptools", "ninja"]),
-        Stage("info", ["-m", "vitfast", "info"]),
-        *([] if rehearsal else [Stage("selftest", ["-m", "vitfast", "selftest"])]),
+        Stage("build", ["setup.py", "build_ext", "--inplace", *parse_only], ["setuptools", "ninja"], share=99),
+        Stage("info", ["-m", "vitfast", "info"], share=2),
+        *([] if rehearsal else on_a_gpu[:1]),
         Stage(
             "tests",
             [*tests, *(parallel if _is_installed("xdist") else []), "tests"],
             ["pytest", "hypothesis", "triton"],
-            {"OMP_NUM_THREADS": "1"},
+            _ONE_CORE_EACH,
+            share=8,
         ),
+        *([] if rehearsal else on_a_gpu[1:]),
         *in_parts("bench", suites, [*_PYTEST, "--results={rows}", *size], "pytest", "pytest_benchmark"),
         *in_parts(
             "sweep",

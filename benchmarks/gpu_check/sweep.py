@@ -1,4 +1,4 @@
-"""Time other launch shapes beside those of vitfast/ops/_triton/table.py, in bf16, and name the fastest."""
+"""Time other launch shapes beside those of vitfast/ops/_triton/table.py, and name the fastest."""
 
 import argparse
 import contextlib
@@ -6,120 +6,24 @@ import functools
 import multiprocessing
 import statistics
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
 import triton
 
 import vitfast
-from benchmarks.gpu_check import write_json
-from vitfast import ops
+from benchmarks.gpu_check import read_json, write_json
+from benchmarks.gpu_check.candidates import SWEEPS, Step, Sweep
 from vitfast._bench.measure import assert_agree, seconds
-from vitfast._bench.work import with_gradients
+from vitfast.ops._plans import forget_plans
 from vitfast.ops._triton import table
 from vitfast.ops._triton.device import Gpu, gpu_of
 
 TABLE = "the table's"
-
-Step = Callable[[], Any]  # an op, forward and backward
-
-
-def attention_steps(batch: int, device: str, tiny: bool) -> dict[str, Step]:
-    heads, (*lengths, padded) = (1, (3, 4)) if tiny else (12, (50, 197, 577, 178))
-    visible = (torch.rand(batch, padded) < 0.5).index_fill(1, torch.tensor(0), True).to(device)
-    offsets = torch.nn.functional.pad(visible.sum(1).cumsum(0), (1, 0)).int()
-
-    def dense(length: int, **options: Any) -> Step:
-        def attend(*tensors: torch.Tensor) -> torch.Tensor:
-            return ops.attention(*(x.transpose(1, 2) for x in tensors), **options)
-
-        return _step(attend, device, *[(batch, length, heads, 64)] * 3)
-
-    packed = functools.partial(ops.attention_packed, q_offsets=offsets, dropout_p=0.1)
-    return {
-        **{f"{length} tokens": dense(length) for length in lengths},
-        "key mask, dropout": dense(padded, attn_mask=visible[:, None, None], dropout_p=0.1),
-        "packed, dropout": _step(packed, device, *[(int(offsets[-1]), heads, 64)] * 3),
-    }
-
-
-def patch_embed_steps(batch: int, device: str, tiny: bool) -> dict[str, Step]:
-    side, patch, features = (4, 2, 16) if tiny else (224, 16, 768)
-    shapes = (batch, 3, side, side), (features, 3, patch, patch), (features,), (1, 1, features)
-    return {"ViT-B/16": _step(ops.patch_embed, device, *shapes, (1, 1 + (side // patch) ** 2, features))}
-
-
-def add_layer_norm_steps(batch: int, device: str, tiny: bool) -> dict[str, Step]:
-    norm = functools.partial(ops.add_layer_norm, dropout_p=0.1)
-    return {
-        f"{width} wide": _step(norm, device, *[(batch * (2 if tiny else 197), width)] * 2, (width,), (width,))
-        for width in ((16,) if tiny else (768, 1024))
-    }
-
-
-def _step(op: Callable[..., Any], device: str, *shapes: tuple[int, ...]) -> Step:
-    inputs = [torch.randn(shape, dtype=torch.bfloat16, device=device).requires_grad_() for shape in shapes]
-    return functools.partial(with_gradients, op, inputs, torch.randn_like(op(*inputs)))
-
-
-class Sweep(NamedTuple):
-    steps: Callable[[int, str, bool], dict[str, Step]]
-    kernels: tuple[str, ...]  # each tries every candidate, and is timed apart
-    operands: str
-    candidates: list[Any]
-
-
-SWEEPS = {
-    "attention": Sweep(
-        attention_steps,
-        ("attention_forward", "attention_grad_q", "attention_grad_kv"),
-        "half",
-        [
-            table.AttentionTiles(owned, streamed, edge, warps, stages)
-            for owned, warps in [(64, 4), (128, 4), (128, 8)]
-            for streamed, edge, stages in product((32, 64, 128), (0, 16), (2, 3))
-        ],
-    ),
-    "patch_embed": Sweep(
-        patch_embed_steps,
-        ("patch_forward", "patch_grad_weight", "patch_grad_images"),
-        "half",
-        [
-            table.ProductTiles(rows, columns, depth, warps, stages)
-            for rows, columns, warps in [
-                (64, 128, 4),
-                (128, 128, 4),
-                (128, 128, 8),
-                (128, 256, 8),
-                (256, 128, 8),
-            ]
-            for depth, stages in product((32, 64), (3, 4))
-        ],
-    ),
-    "add_layer_norm": Sweep(
-        add_layer_norm_steps,
-        ("norm_forward", "norm_backward"),
-        "any",
-        [
-            table.NormTiles(elements, warps, stages, waves)
-            for elements, warps in [
-                (1024, 1),
-                (1024, 4),
-                (2048, 2),
-                (2048, 4),
-                (4096, 4),
-                (4096, 8),
-                (8192, 8),
-            ]
-            for stages, waves in product((1, 3), (2, 4, 8))
-        ],
-    ),
-}
 
 
 @contextlib.contextmanager
@@ -136,7 +40,9 @@ def launching_with(tiles: Any, sweep: Sweep, device: str) -> Iterator[dict[str, 
         mock.patch.dict(table.OVERRIDES, {architecture: table.OVERRIDES.get(architecture, {}) | entries}),
         mock.patch.object(Gpu, "launch", note),
     ):
+        forget_plans()
         yield launches
+    forget_plans()
 
 
 @contextlib.contextmanager
@@ -150,17 +56,18 @@ def on_triton(device: str) -> Iterator[None]:
         yield
 
 
-def compile_candidate(op: str, device: str, tiny: bool, tiles: Any) -> None:
+def compile_candidate(op: str, operands: str, device: str, tiny: bool, tiles: Any) -> None:
     """Fills Triton's cache on disk. No batch size is compiled in. An error will be met again, and noted."""
-    with contextlib.suppress(Exception), on_triton(device), launching_with(tiles, SWEEPS[op], device):
-        for step in SWEEPS[op].steps(2, device, tiny).values():
+    sweep = next(sweep for sweep in SWEEPS[op] if sweep.operands == operands)
+    with contextlib.suppress(Exception), on_triton(device), launching_with(tiles, sweep, device):
+        for step in sweep.steps(2, device, tiny).values():
             step()
 
 
 def microseconds(launch: Step, device: str) -> float:
     if device == "cpu":
         return 1e6 * seconds(launch, device)
-    return 1e3 * triton.testing.do_bench(launch, warmup=3, rep=15, return_mode="median")
+    return 1e3 * triton.testing.do_bench(launch, warmup=1, rep=6, return_mode="median")
 
 
 def measure(tiles: Any, sweep: Sweep, steps: dict[str, Step], expected: dict[str, Any], device: str) -> Any:
@@ -185,6 +92,42 @@ def fastest(kernel: str, operands: str, times: dict[str, Any]) -> str:
     return f'("{kernel}", "{operands}"): {best},  # {means[TABLE] / means[best]:.2f}x as fast as the table'
 
 
+def name_of(tiles: Any) -> str:
+    return TABLE if tiles is None else f"{type(tiles).__name__}{tuple(tiles)}"
+
+
+class Findings:
+    """Saved after each candidate. Those that a run has already saved there are not tried again."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, earlier = path, read_json(path)
+        self.times, self.failed = earlier.get("microseconds", {}), earlier.get("failed", {})
+        self.too_large, self.summary = earlier.get("too_large", []), earlier.get("summary", [])
+        self.best: dict[tuple[str, str], str] = {}
+
+    def lacks(self, title: str, tiles: Any) -> bool:
+        """The table's own tiles are always run, for the answers that the others must give."""
+        name = name_of(tiles)
+        tried = name in self.times.get(title, {}) or f"{title}: {name}" in [*self.failed, *self.too_large]
+        return tiles is None or not tried
+
+    def add(self, title: str, sweep: Sweep, tiles: Any, measure: Step) -> None:
+        times, name = self.times.setdefault(title, {}), name_of(tiles)
+        try:
+            times[name] = measure()
+        except Exception as error:
+            if tiles is None:
+                raise
+            if isinstance(error, triton.OutOfResources):
+                self.too_large.append(f"{title}: {name}")
+            else:
+                self.failed[f"{title}: {name}"] = f"{type(error).__name__}: {error}"[-1000:]
+        self.best |= {(kernel, title): fastest(kernel, sweep.operands, times) for kernel in sweep.kernels}
+        self.summary = [*self.best.values(), *(f"failed: {name}" for name in self.failed)]
+        found = {"failed": self.failed, "too_large": self.too_large, "microseconds": self.times}
+        write_json(self.path, {"summary": self.summary, **found})
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="+", choices=SWEEPS)
@@ -193,38 +136,21 @@ def main() -> int:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cpu is the interpreter")
     parser.add_argument("--tiny", action="store_true")
     options = parser.parse_args()
-    device, tiny = options.device, options.tiny
-    candidates = {op: [None, *SWEEPS[op].candidates[: 1 if tiny else None]] for op in options.ops}
+    device, tiny, findings = options.device, options.tiny, Findings(options.findings)
 
-    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool, on_triton(device):
         for op in options.ops:
-            for tiles in candidates[op]:
-                pool.submit(compile_candidate, op, device, tiny, tiles)
-
-    best, times, too_large, failed = {}, {op: {} for op in options.ops}, [], {}
-    with on_triton(device):
-        for op in options.ops:
-            sweep, expected = SWEEPS[op], {}
-            steps = sweep.steps(1 if tiny else 256, device, tiny)
-            for tiles in candidates[op]:
-                name = TABLE if tiles is None else f"{type(tiles).__name__}{tuple(tiles)}"
-                try:
-                    times[op][name] = measure(tiles, sweep, steps, expected, device)
-                except Exception as error:
-                    if tiles is None:
-                        raise
-                    if isinstance(error, triton.OutOfResources):
-                        too_large.append(name)
-                    else:
-                        failed[name] = f"{type(error).__name__}: {error}"[-1000:]
-                best |= {kernel: fastest(kernel, sweep.operands, times[op]) for kernel in sweep.kernels}
-                summary = [*best.values(), *(f"failed: {name}" for name in failed)]
-                write_json(
-                    options.findings,
-                    {"summary": summary, "failed": failed, "too_large": too_large, "microseconds": times},
-                )
-    print(*summary, sep="\n")
-    return int(bool(failed))
+            for sweep in SWEEPS[op][: 1 if tiny else None]:
+                title, candidates = f"{op}, {sweep.operands}", sweep.candidates[: 1 if tiny else None]
+                left = [tiles for tiles in (None, *candidates) if findings.lacks(title, tiles)]
+                if device == "cuda":
+                    list(pool.map(functools.partial(compile_candidate, op, sweep.operands, device, tiny), left))
+                steps, expected = sweep.steps(1 if tiny else 256, device, tiny), {}
+                for tiles in left:
+                    timed = functools.partial(measure, tiles, sweep, steps, expected, device)
+                    findings.add(title, sweep, tiles, timed)
+    print(*findings.summary, sep="\n")
+    return int(bool(findings.failed))
 
 
 if __name__ == "__main__":

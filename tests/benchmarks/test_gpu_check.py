@@ -8,8 +8,10 @@ import torch
 
 from benchmarks import report
 from benchmarks.gpu_check import __main__ as gpu_check
+from benchmarks.gpu_check.candidates import SWEEPS
+from benchmarks.gpu_check.outcomes import _short
 from benchmarks.gpu_check.stages import ROOT, SWEPT_OPS, Stage, all_stages, select
-from benchmarks.gpu_check.sweep import SWEEPS, TABLE, fastest
+from benchmarks.gpu_check.sweep import TABLE, fastest
 from vitfast import cli
 from vitfast.ops._triton import table
 
@@ -80,6 +82,34 @@ def test_goes_on_past_a_crash_and_a_missing_package(tmp_path, capsys):
 def test_stage_is_stopped_at_its_limit(tmp_path):
     _, stages = run(tmp_path, Stage("hangs", ["-c", "import time; time.sleep(600)"]), limit=0.1)
     assert stages["hangs"]["status"] == "stopped at its time limit"
+
+
+def test_stages_share_the_budget(tmp_path, monkeypatch):
+    limits = []
+
+    def progress(stage, limit, rehearsal, earlier):
+        limits.append(limit)
+        yield {"status": "passed", "seconds": 0}, {}
+
+    monkeypatch.setattr(gpu_check, "progress", progress)
+    monkeypatch.setattr(gpu_check.time, "monotonic", lambda: sum(limits[:1]))  # the first uses all of its share
+    path, stages = tmp_path / "results.json", [Stage("a", [], share=2), Stage("b", []), Stage("c", [])]
+    gpu_check.run(stages, gpu_check.open_results(path, rehearsal=True), path, budget=100)
+    assert limits == [50, 25, 50]
+
+
+def test_second_run_goes_on_where_the_first_stopped(tmp_path):
+    tests = tmp_path / "test_two.py"
+    tests.write_text("def test_first(): assert 0\ndef test_second(): pass")
+    arguments = ["-m", "pytest", "-p", "benchmarks.gpu_check.outcomes", "--findings={findings}"]
+    path = tmp_path / "results.json"
+    results = gpu_check.open_results(path, rehearsal=True)
+    gpu_check.run([Stage("tests", [*arguments, str(tests), "-k", "second"])], results, path)
+    finished = _short("test_two.py::test_second")
+    results["stages"]["tests"] |= {"status": gpu_check.STOPPED, "finished": finished}
+    gpu_check.run([Stage("tests", [*arguments, str(tests)])], results, path)
+    record = results["stages"]["tests"]
+    assert (record["passed"], len(record["failed"])) == (1, 1)
 
 
 def test_findings_are_saved_while_a_stage_runs(tmp_path, monkeypatch):
