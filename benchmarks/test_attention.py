@@ -19,6 +19,7 @@ from vitfast._bench.work import half_hidden_in_runs, projections, with_gradients
         cpu(8, 197, F32, 1.5),
         *(cpu(batch, length, F32, None) for batch, length in [(1, 197), (32, 50), (2, 577), (1, 1970)]),
         *(gpu(256, length, BF16, 1) for length in (50, 197, 577)),
+        gpu(256, 197, F32, 1),
     ],
 )
 def test_forward(race, device, tiny, batch, length, dtype, reach):
@@ -42,7 +43,11 @@ def test_forward_on_one_thread(race, tiny):
 
 @pytest.mark.parametrize(
     ("batch", "length", "dtype", "reach"),
-    [cpu(8, 197, F32, None), *(gpu(256, length, BF16, 1) for length in (50, 197, 577)), gpu(256, 197, F32, 1)],
+    [
+        cpu(8, 197, F32, None),
+        *(gpu(256, length, BF16, 1) for length in (50, 197, 577)),
+        gpu(256, 197, F32, 1),
+    ],
 )
 def test_forward_and_backward(race, device, tiny, batch, length, dtype, reach):
     *inputs, upstream = projections(*((1, 2, 9) if tiny else (batch, 12, length)), dtype, device)

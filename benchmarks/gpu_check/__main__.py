@@ -73,7 +73,9 @@ def open_results(path: Path, rehearsal: bool) -> Record:
     return results
 
 
-def run(stages: list[Stage], results: Record, path: Path, limit: float = math.inf, budget: float = math.inf) -> int:
+def run(
+    stages: list[Stage], results: Record, path: Path, limit: float = math.inf, budget: float = math.inf
+) -> int:
     """`limit` is in seconds for each stage, and `budget` for all."""
     deadline = time.monotonic() + budget
     if missing := sorted({package for stage in stages for package in stage.missing()}):

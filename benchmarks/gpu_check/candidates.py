@@ -1,4 +1,4 @@
-"""What the sweep tries: for each entry of the launch table, some work and the other shapes to time it with."""
+"""What the sweep tries: for each entry of the launch table, some work and other shapes to time it with."""
 
 from collections.abc import Callable
 from functools import partial
@@ -112,7 +112,9 @@ SWEEPS = {
             _ATTENTION,
             "half, full mask",
             full_mask,
-            _tiles(AttentionTiles, (64,), (16, 32, 64), (0,), (4,), ((1, 0), (2, 0), (3, 0), (3, 168), (5, 0))),
+            _tiles(
+                AttentionTiles, (64,), (16, 32, 64), (0,), (4,), ((1, 0), (2, 0), (3, 0), (3, 168), (5, 0))
+            ),
         ),
         Sweep(
             _ATTENTION,
@@ -142,7 +144,9 @@ SWEEPS = {
             ("norm_forward", "norm_backward"),
             "any",
             norms,
-            _tiles(NormTiles, ((1024, 1), (1024, 2), (1024, 4), (2048, 2), (2048, 4), (4096, 8)), (1, 3), (4, 8)),
+            _tiles(
+                NormTiles, ((1024, 1), (1024, 2), (1024, 4), (2048, 2), (2048, 4), (4096, 8)), (1, 3), (4, 8)
+            ),
         ),
     ],
 }

@@ -30,7 +30,9 @@ def pytest_configure(config):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """Every test once before any test's second case, and none that a stopped run has finished."""
-    earlier = config.getoption("findings").with_name("earlier.json")  # which, unlike the findings, stays still
+    earlier = config.getoption("findings").with_name(
+        "earlier.json"
+    )  # which, unlike the findings, stays still
     finished = set(read_json(earlier).get("finished", "").split())
     items[:] = [item for item in items if _short(item.nodeid) not in finished]
     seen = Counter()

@@ -11,7 +11,10 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[2]
 SWEPT_OPS = ("attention", "patch_embed", "add_layer_norm")
 
-_PACKAGES = {"pytest_benchmark": "pytest-benchmark", "xdist": "pytest-xdist"}  # where pip's name is not the module's
+_PACKAGES = {
+    "pytest_benchmark": "pytest-benchmark",
+    "xdist": "pytest-xdist",
+}  # where pip's name is not the module's
 _PYTEST = ("-m", "pytest", "-p", "benchmarks.gpu_check.outcomes", "--findings={findings}", "--tb=short")
 _MOST_WORKERS = 16  # each holds a CUDA context
 _ONE_CORE_EACH = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
@@ -61,7 +64,9 @@ def all_stages(rehearsal: bool) -> list[Stage]:
         Stage("compile", ahead, ["pytest", "xdist", "pytest_benchmark"], _ONE_CORE_EACH, share=5),
     ]
     return [
-        Stage("build", ["setup.py", "build_ext", "--inplace", *parse_only], ["setuptools", "ninja"], share=99),
+        Stage(
+            "build", ["setup.py", "build_ext", "--inplace", *parse_only], ["setuptools", "ninja"], share=99
+        ),
         Stage("info", ["-m", "vitfast", "info"], share=2),
         *([] if rehearsal else on_a_gpu[:1]),
         Stage(

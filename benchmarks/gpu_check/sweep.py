@@ -138,13 +138,18 @@ def main() -> int:
     options = parser.parse_args()
     device, tiny, findings = options.device, options.tiny, Findings(options.findings)
 
-    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool, on_triton(device):
+    with (
+        ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool,
+        on_triton(device),
+    ):
         for op in options.ops:
             for sweep in SWEEPS[op][: 1 if tiny else None]:
                 title, candidates = f"{op}, {sweep.operands}", sweep.candidates[: 1 if tiny else None]
                 left = [tiles for tiles in (None, *candidates) if findings.lacks(title, tiles)]
                 if device == "cuda":
-                    list(pool.map(functools.partial(compile_candidate, op, sweep.operands, device, tiny), left))
+                    list(
+                        pool.map(functools.partial(compile_candidate, op, sweep.operands, device, tiny), left)
+                    )
                 steps, expected = sweep.steps(1 if tiny else 256, device, tiny), {}
                 for tiles in left:
                     timed = functools.partial(measure, tiles, sweep, steps, expected, device)

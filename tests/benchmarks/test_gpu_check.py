@@ -92,7 +92,9 @@ def test_stages_share_the_budget(tmp_path, monkeypatch):
         yield {"status": "passed", "seconds": 0}, {}
 
     monkeypatch.setattr(gpu_check, "progress", progress)
-    monkeypatch.setattr(gpu_check.time, "monotonic", lambda: sum(limits[:1]))  # the first uses all of its share
+    monkeypatch.setattr(
+        gpu_check.time, "monotonic", lambda: sum(limits[:1])
+    )  # the first uses all of its share
     path, stages = tmp_path / "results.json", [Stage("a", [], share=2), Stage("b", []), Stage("c", [])]
     gpu_check.run(stages, gpu_check.open_results(path, rehearsal=True), path, budget=100)
     assert limits == [50, 25, 50]

@@ -1,4 +1,4 @@
-"""A replayed launch is the ordinary launch, byte for byte. These tests read what the mock GPU's driver gets."""
+"""A replayed launch is the ordinary launch, byte for byte. These tests read what the mock driver gets."""
 
 from contextlib import contextmanager
 

@@ -58,7 +58,8 @@ def spoil(monkeypatch, name, direction, fault):
 def off_by_one(args):
     outputs = args[-1] if isinstance(args[-1], tuple) else args[-3:] if len(args) == 4 else args[-1:]
     outputs = [args[1]] if len(args) == 3 else outputs
-    next(output for output in outputs if output is not None).view(-1)[-1] += 100
+    first = next(output for output in outputs if output is not None)
+    first[(-1,) * first.dim()] += 100
 
 
 def no_compiler(args):

@@ -44,7 +44,7 @@ def like(tensor: Tensor | None, *shape: int) -> Sample | None:
     if tensor is None:
         return None
     shape, strides, extent = shape or tuple(tensor.shape), list(tensor.stride()), 1
-    for dim in sorted(reversed(range(len(strides))), key=strides.__getitem__):
+    for dim in sorted(range(len(strides)), key=lambda dim: (strides[dim], -dim)):
         if strides[dim] % _ALIGNMENT == 0:
             strides[dim] = strides[dim] and extent + -extent % _ALIGNMENT
         elif strides[dim] > 1:

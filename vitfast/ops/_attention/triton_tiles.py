@@ -324,7 +324,7 @@ def _keys_in_view(call, head, first_row, keys, ROWS: tl.constexpr):
 
 @triton.jit
 def _load_keys(k, v, call, head, tile, start, end, SIZE: tl.constexpr, KIND: tl.constexpr):
-    """All that a step reads. None of it is loaded under a branch, which would keep it from being prefetched."""
+    """All that a step reads. None of it is loaded under a branch, where it could not be prefetched."""
     slots = start + tl.arange(0, SIZE)
     if KIND.masked:
         slots = start // MASK_UNIT * MASK_UNIT + tl.arange(

@@ -23,7 +23,7 @@ def merge_(texts: list[Tensor], images: list[Tensor | None], words: Tensor, offs
 
 
 def merge_if_plain(texts: list[Any], images: list[Any], words: Tensor, shapes: Tensor) -> bool:
-    """`merge_` for a whole model, with the checks in the extension. False, with nothing done, if one fails."""
+    """`merge_` for a whole model, checked in the extension. False, with nothing done, if one fails."""
     if merged := run_on_device(words, _C.merge_if_plain, texts, images, words, shapes):
         torch.autograd.graph.increment_version(texts)
     return merged
