@@ -7,6 +7,15 @@ enum class Isa { plain, avx2, avx512, avx512_bf16 };
 
 inline Isa active_isa = Isa::plain;
 
+// The int8 dot product comes with neither AVX2 nor AVX-512, but as an extension of each.
+struct Vnni {
+  bool avx2, avx512;
+};
+
+inline Vnni active_vnni{};
+
+inline bool uses_vnni(Isa isa) { return isa == Isa::avx2 ? active_vnni.avx2 : isa > Isa::avx2 && active_vnni.avx512; }
+
 // Calls `kernel.operator()<isa>()` for the instruction set in use.
 template <class Kernel>
 auto dispatch(Kernel&& kernel) {

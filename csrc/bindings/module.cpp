@@ -14,6 +14,7 @@ namespace vitfast {
 
 void bind_encoder_ops(py::module_& module);
 void bind_gradient_mask(py::module_& module);
+void bind_linear(py::module_& module);
 void bind_nms(py::module_& module);
 void bind_tensors(py::module_& module);
 
@@ -76,5 +77,6 @@ PYBIND11_MODULE(_C, module) {
 
   bind_encoder_ops(module);
   bind_gradient_mask(module);
+  bind_linear(module);
   bind_nms(module);
 }

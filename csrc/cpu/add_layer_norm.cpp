@@ -1,7 +1,7 @@
 // Bias + dropout + residual + LayerNorm. A task is a run of rows. Each row is summed once into float32
 // scratch, zero-padded to whole vectors, and every later pass over it stays in L1.
 #include "cpu/dropout.h"
-#include "cpu/matrix.h"
+#include "cpu/layer_norm.h"
 #include "cpu/parallel.h"
 
 namespace vitfast::VITFAST_ISA {
@@ -60,37 +60,6 @@ VITFAST_INLINE const float* floats_of(Span row, int64_t width, float* scratch) {
   return scratch;
 }
 
-// Four running sums that take turns, so that no addition waits for the one before it.
-struct Sum {
-  Floats next{}, second{}, third{}, fourth{};
-
-  VITFAST_INLINE void advance(Floats updated) { *this = {second, third, fourth, updated}; }
-  VITFAST_INLINE float value() const { return sum_lanes((next + second) + (third + fourth)); }
-};
-
-struct Moments {
-  float mean, remainder, variance;
-};
-
-// Subtracts a rough mean from a row, and takes its sums around that, where they cannot cancel.
-// `remainder` is the mean of what is left.
-VITFAST_INLINE Moments centre(float* values, int64_t width) {
-  Sum plain, total, squares;
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < width; i += kLanes) plain.advance(plain.next + load(values + i));
-  const float rough = plain.value() / width;
-  std::fill(values + width, values + round_up(width, kLanes), rough);
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < width; i += kLanes) {
-    const Floats centred = load(values + i) - rough;
-    total.advance(total.next + centred);
-    squares.advance(fma(centred, centred, squares.next));
-    store(values + i, centred);
-  }
-  const float remainder = total.value() / width;
-  return {rough + remainder, remainder, std::max(squares.value() / width - remainder * remainder, 0.0f)};
-}
-
 }  // namespace
 }  // namespace vitfast::VITFAST_ISA
 
@@ -123,15 +92,8 @@ void add_layer_norm_forward<kIsa>(const AddLayerNorm& problem, View x, View x_bi
           read(rounded, width, values);
         }
 
-        const auto [mean, remainder, variance] = centre(values, width);
-        const float inverse_std = 1 / std::sqrt(variance + eps);
         float* direct = in_place(out.row(row), width);
-        float* result = direct ? direct : values;
-#pragma GCC unroll 4
-        for (int64_t i = 0; i < width; i += kLanes) {
-          store(result + i,
-                fma((load(values + i) - remainder) * inverse_std, load(gain + i), load(shift + i)));
-        }
+        const auto [mean, inverse_std] = normalize_row(values, width, gain, shift, eps, values, direct ? direct : values);
         if (!direct) write(values, width, out.row(row));
         problem.stats.as<float>()[2 * row] = mean;
         problem.stats.as<float>()[2 * row + 1] = inverse_std;

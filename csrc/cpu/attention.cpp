@@ -24,11 +24,14 @@ class Forward : AttentionTiles<Format> {
         p_words_(word_scratch<Format>(kKeyTile, kQueryBlock)) {}
 
   void operator()(int64_t task, int64_t upcoming) {
-    const Head head = head_at(problem_, task / splits_);
-    const int64_t start = task % splits_ * kQueryBlock;
+    run(head_at(problem_, task / splits_), task % splits_, head_at(problem_, splits_ == 1 ? upcoming : -1));
+  }
+
+  void run(const Head& head, int64_t split, const Head& upcoming) {
+    const int64_t start = split * kQueryBlock;
     if (start >= head.queries) return;
     this->gather_keys(head);
-    this->prefetch_task(splits_ == 1 ? upcoming : -1);
+    this->prefetch_head(upcoming);
     const Matrix v = Format::pair_rows(this->v_, this->visible_, width_, v_words_);
     for (int64_t first = start; first < head.queries; first += splits_ * kQueryBlock) {
       this->prefetch_block(problem_.q, first + splits_ * kQueryBlock);
@@ -60,7 +63,7 @@ class Forward : AttentionTiles<Format> {
       store(total_ + lane, inverse);
       rescale(lane, inverse * dropout_.keep_scale);
     }
-    for (int64_t i = 0; i < queries; ++i) {
+    for (int64_t i = 0; problem_.stats && i < queries; ++i) {
       float* stats = this->stats(first + i);
       stats[0] = largest_[i] == -INFINITY ? 0 : largest_[i];
       stats[1] = total_[i];
@@ -125,7 +128,7 @@ class Backward : AttentionTiles<Format> {
 
   void operator()(int64_t task, int64_t upcoming) {
     this->gather_keys(head_at(problem_, task));
-    this->prefetch_task(upcoming);
+    this->prefetch_head(head_at(problem_, upcoming));
     const Matrix k = Format::pair_rows(this->k_, visible_, width_, k_words_);
     const Matrix v = Format::pair_columns(this->v_, visible_, width_, v_words_);
     fill(grad_k_, visible_, width_);
@@ -213,6 +216,29 @@ class Backward : AttentionTiles<Format> {
 };
 
 }  // namespace
+
+// Each thread takes a run of tasks of the same cost, which are mostly those whose rows it has just written.
+void attend_share(const Attention& problem, std::span<const Head> heads, Share share) {
+  const auto cost = [](const Head& head) { return round_up(head.queries, kLanes) * (head.keys + 16); };
+  int64_t total = 0, capacity = 0, most_queries = 1;
+  for (const Head& head : heads) {
+    total += cost(head);
+    capacity = std::max(capacity, head.keys);
+    most_queries = std::max(most_queries, head.queries);
+  }
+  const int64_t count = heads.size();
+  const int64_t splits = std::min(ceil_div(2 * share.count, count), ceil_div(most_queries, kQueryBlock));
+  const Range own = share.of(total * splits);
+  Forward<Float32Words> forward(problem, capacity, splits);
+  for (int64_t task = 0, done = 0; task < count * splits; ++task) {
+    const Head& head = heads[task / splits];
+    const int64_t middle = done + cost(head) / 2;
+    done += cost(head);
+    if (middle < own.begin || middle >= own.end) continue;
+    forward.run(head, task % splits, splits == 1 && done < own.end && task + 1 < count ? heads[task + 1] : Head{});
+  }
+}
+
 }  // namespace vitfast::VITFAST_ISA
 
 namespace vitfast {

@@ -9,26 +9,18 @@
 
 #include "cpu/dropout.h"
 #include "cpu/product.h"
+#include "cpu/shares.h"
 
 namespace vitfast::VITFAST_ISA {
 
 constexpr int64_t kQueryBlock = 48, kKeyTile = 128;
-
-// Where one head of one sequence lies in q and k.
-struct Head {
-  int64_t sequence, batch, index, first_query, queries, first_key, keys;
-
-  Span query_row(const View& tensor, int64_t query) const {
-    return tensor.row(batch, index, first_query + query);
-  }
-  Span key_row(const View& tensor, int64_t key) const { return tensor.row(batch, index, first_key + key); }
-};
 
 inline int64_t head_count(const Attention& problem) {
   return (problem.q_offsets ? problem.q_offsets.size[0] - 1 : problem.q.size[0]) * problem.q.size[1];
 }
 
 inline Head head_at(const Attention& problem, int64_t task) {
+  if (task < 0) return {};
   const int64_t sequence = task / problem.q.size[1], index = task % problem.q.size[1];
   if (!problem.q_offsets) return {sequence, sequence, index, 0, problem.q.size[2], 0, problem.k.size[2]};
   const int32_t *q = problem.q_offsets.as<int32_t>() + sequence,
@@ -85,6 +77,7 @@ class AttentionTiles {
         positions_(capacity),
         dropout_keys_(capacity),
         key_bias_(1, capacity),
+        is_seen_(1, capacity),
         k_word_storage_(word_scratch<Format>(capacity, width_)),
         mask_rows_(kQueryBlock, kKeyTile),
         mask_tile_(kKeyTile, kQueryBlock) {}
@@ -92,18 +85,19 @@ class AttentionTiles {
   // Copies the visible keys and values next to each other, and notes where each came from.
   void gather_keys(const Head& head) {
     head_ = head;
+    if (mask_has_rows()) find_seen_keys();
     if (problem_.mask && !mask_has_rows() && head.queries > 0) {
       read(problem_.mask.row(head.sequence, head.index), head.keys, key_bias_[0]);
     } else {
       fill(key_bias_, 1, head.keys);
     }
     visible_ = 0;
-    const int64_t end = problem_.causal ? std::min(head.keys, head.queries) : head.keys;
-    for (int64_t key = 0; key < end; ++key) {
-      if (key_bias_[0][key] == -INFINITY) continue;
-      read_padded(head.key_row(problem_.k, key), width_, k_[visible_]);
-      read_padded(head.key_row(problem_.v, key), width_, v_[visible_]);
-      if (mask_has_rows() && !is_modest(visible_) && !is_seen(key)) {
+    for (int64_t key = 0; key < head.keys; ++key) {
+      if (key_bias_[0][key] == -INFINITY || (problem_.causal && key >= head.queries)) continue;
+      if (!mask_has_rows() || is_seen_[0][key] == 0) {
+        read_padded(head.key_row(problem_.k, key), width_, k_[visible_]);
+        read_padded(head.key_row(problem_.v, key), width_, v_[visible_]);
+      } else {  // it keeps its place, so that the mask's columns still line up
         fill(k_.from(visible_), 1, width_);
         fill(v_.from(visible_), 1, width_);
       }
@@ -114,11 +108,9 @@ class AttentionTiles {
     k_words_ = Format::pair_columns(k_, visible_, width_, k_word_storage_);
   }
 
-  // Starts a new list of rows to prefetch: the next task's keys and values, and its first queries.
-  void prefetch_task(int64_t task) {
+  // Starts a new list of rows to prefetch: the next head's keys and values, and its first queries.
+  void prefetch_head(const Head& head) {
     prefetcher_.clear();
-    if (task < 0) return;
-    const Head head = head_at(problem_, task);
     prefetcher_.add(problem_.q, head.query_row(problem_.q, 0), std::min(kQueryBlock, head.queries));
     for (const View* tensor : {&problem_.v, &problem_.k}) {
       prefetcher_.add(*tensor, head.key_row(*tensor, 0), head.keys);
@@ -215,23 +207,22 @@ class AttentionTiles {
     return problem_.mask && problem_.mask.size[2] > 1 && problem_.mask.stride[2] != 0;
   }
 
-  // A weight of zero hides any key whose products stay finite, so only the others are worth a walk down the
-  // mask's column.
-  bool is_modest(int64_t slot) const {
-    Floats squares{};
-    for (int64_t i = 0; i < width_; i += kLanes) {
-      const Floats k = load(k_[slot] + i), v = load(v_[slot] + i);
-      squares = fma(k, k, fma(v, v, squares));
+  // Leaves -inf in `is_seen_` for each key that the mask and causality, between them, hide from every query.
+  void find_seen_keys() {
+    fill(is_seen_, 1, head_.keys, -INFINITY);
+    float *seen = is_seen_[0], *row = key_bias_[0];
+    // From the last query, which in most masks sees every key that any does.
+    for (int64_t query = head_.queries - 1, unseen = 1; query >= 0 && unseen; --query) {
+      const int64_t keys = problem_.causal ? std::min(head_.keys, query + 1) : head_.keys;
+      read_padded(problem_.mask.row(head_.sequence, head_.index, query), keys, row);
+      unseen = 0;
+      for (int64_t key = 0; key < keys; key += kLanes) {
+        const Ints reached = lane_indices() < static_cast<int32_t>(keys - key);
+        const Floats updated = reached && load(row + key) != -INFINITY ? Floats{} : load(seen + key);
+        store(seen + key, updated);
+        unseen |= lane_bits(reached && updated != 0);
+      }
     }
-    return !lane_bits(~(squares < 1e12f));
-  }
-
-  bool is_seen(int64_t key) const {
-    float bias = -INFINITY;
-    for (int64_t query = problem_.causal ? key : 0; query < head_.queries && bias == -INFINITY; ++query) {
-      read(problem_.mask.row(head_.sequence, head_.index, query).from(key), 1, &bias);
-    }
-    return bias != -INFINITY;
   }
 
   // False if the mask hides the whole tile.
@@ -248,7 +239,7 @@ class AttentionTiles {
     return true;
   }
 
-  Scratch key_bias_, k_word_storage_, mask_rows_, mask_tile_;
+  Scratch key_bias_, is_seen_, k_word_storage_, mask_rows_, mask_tile_;
   Matrix k_words_{};
   Prefetcher prefetcher_;
 };

@@ -19,6 +19,11 @@ struct Matrix {
   Matrix from(int64_t row, int64_t column = 0) const { return {data + row * stride + column, stride}; }
 };
 
+// `columns` counts values of `dtype`, which are what the matrix's words hold.
+inline View view_of(Matrix matrix, int64_t rows, int64_t columns, Dtype dtype = Dtype::float32) {
+  return {reinterpret_cast<char*>(matrix.data), dtype, 2, {rows, columns}, {matrix.stride * 4 / item_size(dtype), 1}};
+}
+
 // Owns uninitialised memory. Both sides are rounded up to whole vectors, so kernels need no tail loops.
 class Scratch : public Matrix {
  public:
@@ -26,14 +31,14 @@ class Scratch : public Matrix {
     storage_.reset(data = new (kCacheLine) float[(rows > 1 ? round_up(rows, kLanes) : rows) * stride]);
   }
 
- private:
-  static constexpr std::align_val_t kCacheLine{64};
-
   // A stride of a multiple of 256 bytes would send a whole column to a few sets of the L1 cache.
   static int64_t padded(int64_t columns) {
     const int64_t width = round_up(columns, kLanes);
     return width % 64 ? width : width + 16;
   }
+
+ private:
+  static constexpr std::align_val_t kCacheLine{64};
 
   struct Release {
     void operator()(float* memory) const { operator delete[](memory, kCacheLine); }

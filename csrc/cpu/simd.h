@@ -15,6 +15,9 @@
 
 #define VITFAST_INLINE inline __attribute__((always_inline))
 
+// A loop that must be unrolled, so that the vectors which it indexes stay in registers.
+#define VITFAST_EACH(index, count) _Pragma("GCC unroll 32") for (int index = 0; index < (count); ++index)
+
 // The checked build has 16 lanes and no AVX-512: it takes the portable branch of every #if on these two.
 #if VITFAST_LANES == 16 && defined(__AVX512F__)
 #define VITFAST_AVX512
@@ -26,11 +29,15 @@ namespace vitfast::VITFAST_ISA {
 
 constexpr Isa kIsa = Isa::VITFAST_ISA;
 constexpr int kLanes = VITFAST_LANES;
+constexpr bool kHasDotBf16 = kIsa == Isa::avx512_bf16;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 // With memcpy instead, GCC sends an array of vectors through the stack on its way to and from registers.
 template <class Vector>
@@ -78,6 +85,9 @@ VITFAST_INLINE Floats fma(Floats a, Floats b, Floats c) {
 // Both give `b` where either is NaN.
 VITFAST_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 VITFAST_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+VITFAST_INLINE Ints max(Ints a, Ints b) { return a > b ? a : b; }
+
+VITFAST_INLINE Floats abs(Floats value) { return (Floats)((Words)value & 0x7FFFFFFF); }
 
 // Bit i is set where lane i of a comparison's result is true.
 VITFAST_INLINE uint32_t lane_bits(Ints condition) {
@@ -114,22 +124,48 @@ VITFAST_INLINE float sum_lanes(Floats value) {
   return value[0];
 }
 
+template <int kHalf = kLanes / 2>
+VITFAST_INLINE int32_t max_lanes(Ints value) {
+  value = max(value, (Ints)shuffle((Floats)value, (Floats)value, [](int lane) { return lane ^ kHalf; }));
+  if constexpr (kHalf > 1) return max_lanes<kHalf / 2>(value);
+  return value[0];
+}
+
+// A minimax fit of 2^f on [-1/2, 1/2], from the highest power down.
+constexpr float kExp2Terms[] = {1.32647275e-3f, 9.67151299e-3f, 5.55073358e-2f,
+                                2.40222424e-1f, 6.93147004e-1f, 1.0f};
+
+// 2^x in place, for x between -126 and 126, to about 2e-7.
+template <int kCount>
+VITFAST_INLINE void exp2_bounded(Floats (&x)[kCount]) {
+  constexpr float kRounder = 0x1.8p23f;
+  Floats shifted[kCount], fraction[kCount];
+  VITFAST_EACH(i, kCount) {
+    shifted[i] = x[i] + kRounder;  // its low bits: the nearest whole number
+    fraction[i] = x[i] - (shifted[i] - kRounder);
+    x[i] = splat(kExp2Terms[0]);
+  }
+  VITFAST_EACH(term, 5) {
+    VITFAST_EACH(i, kCount) x[i] = fma(x[i], fraction[i], splat(kExp2Terms[term + 1]));
+  }
+  VITFAST_EACH(i, kCount) x[i] = (Floats)((Words)x[i] + ((Words)shifted[i] << 23));
+}
+
 // e^x in place, for x <= 0, to about 2e-7. Results under 2^-100 become zero, which keeps denormals out of
 // later products. It is one long dependent chain, so several vectors take each step together.
 template <int kCount>
 VITFAST_INLINE void exp_nonpositive(Floats (&x)[kCount]) {
   constexpr float kLog2E = 1.44269504f, kRounder = 0x1.8p23f + 127;
-  constexpr float kTerms[] = {9.67151299e-3f, 5.55073358e-2f, 2.40222424e-1f, 6.93147004e-1f, 1.0f};
   Floats whole[kCount], fraction[kCount];
   for (int i = 0; i < kCount; ++i) {
     const Floats shifted = fma(x[i], splat(kLog2E), splat(kRounder));  // its low bits: the biased exponent
     const Ints tiny = x[i] < -69.0f;
     whole[i] = tiny ? Floats{} : (Floats)((Words)shifted << 23);
     fraction[i] = tiny ? Floats{} : fma(x[i], splat(kLog2E), kRounder - shifted);
-    x[i] = splat(1.32647275e-3f);  // with kTerms, a minimax fit of 2^f on [-1/2, 1/2]
+    x[i] = splat(kExp2Terms[0]);
   }
-  for (float term : kTerms) {
-    for (int i = 0; i < kCount; ++i) x[i] = fma(x[i], fraction[i], splat(term));
+  VITFAST_EACH(term, 5) {
+    for (int i = 0; i < kCount; ++i) x[i] = fma(x[i], fraction[i], splat(kExp2Terms[term + 1]));
   }
   for (int i = 0; i < kCount; ++i) x[i] *= whole[i];
 }
@@ -216,6 +252,33 @@ VITFAST_INLINE Floats dot_bf16(Floats a, Floats b, Floats sum) {
   }
   return sum;
 #endif
+}
+
+// The dot products of the int16 pairs in each word of `a` and `b`.
+VITFAST_INLINE Words dot_int16(Floats a, Floats b) {
+#if defined(VITFAST_AVX512)
+  return (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(VITFAST_AVX2)
+  return (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  const auto low = [](Floats words) { return (Ints)((Words)words << 16) >> 16; };
+  return (Words)(low(a) * low(b) + ((Ints)a >> 16) * ((Ints)b >> 16));
+#endif
+}
+
+// sum + the dot products of the four unsigned bytes in each word of `a` and the signed ones in `b`, where
+// `uses_vnni`. It is in assembly so that one instruction does not need two more builds of every kernel.
+VITFAST_INLINE Words dot_int8(Floats a, Floats b, Words sum) {
+#if defined(VITFAST_AVX512)
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif defined(VITFAST_AVX2) && !defined(VITFAST_EMULATED)
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  for (const int shift : {0, 8, 16, 24}) {
+    sum += ((Words)a >> shift & 0xFF) * (Words)((Ints)((Words)b << (24 - shift)) >> 24);
+  }
+#endif
+  return sum;
 }
 
 // Transposes kLanes x kLanes words: swaps the off-diagonal blocks of each size in turn.

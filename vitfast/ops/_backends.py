@@ -21,6 +21,7 @@ KERNELS = {
     "patch_embed": {"cpu": "native", "cuda": "triton"},
     "attention": {"cpu": "native", "cuda": "triton"},
     "add_layer_norm": {"cpu": "native", "cuda": "triton"},
+    "linear": {"cpu": "native"},  # on a GPU, its reference is cuBLAS
     "masked_grad_merge": {"cpu": "native", "cuda": "native"},
     "mask_prune": {"cpu": "native", "cuda": "native"},
     "nms": {"cpu": "native", "cuda": "native"},

@@ -1,14 +1,20 @@
-"""A whole encoder in one native call."""
+"""A whole encoder in one native call, with no gradient: csrc/cpu/encoder.cpp."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vitfast.ops._linear.api import linear
+from vitfast.ops import _library
+from vitfast.ops._backends import extension
+from vitfast.ops._checks import FLOATS, check_tensor
 from vitfast.ops._linear.packed import PackedWeight
+from vitfast.ops._linear.reference import ACTIVATION_CODES
+
+_CPU = torch.device("cpu")
+_WIDEST_VECTOR = 16
 
 
 class Dense(NamedTuple):
@@ -23,6 +29,11 @@ class Norm(NamedTuple):
 
 
 class NativeLayer(NamedTuple):
+    """Attention, then the MLP contract(activation(expand(x)) * gate(x)). Each adds to the stream.
+
+    A pre-norm layer normalises each one's input, and a post-norm layer the stream after each.
+    """
+
     pre_norm: bool
     head_width: int
     scale: float
@@ -40,8 +51,23 @@ class NativeLayer(NamedTuple):
 
 
 class NativeEncoder:
+    """Layers whose weights are all `is_native`, in one precision. It keeps copies of biases and norms.
+
+    Any number of Python threads may call it at once.
+    """
+
     def __init__(self, layers: Sequence[NativeLayer], final_norm: Norm | None) -> None:
-        self.layers, self.final_norm = layers, final_norm
+        if (native := extension()) is None:
+            raise RuntimeError("the native encoder needs vitfast's extension, which does not load")
+        if not layers:
+            raise ValueError("layers must not be empty")
+        self._native: Any = native
+        self._borrowed: list[Tensor | None] = []  # the extension holds only their addresses
+        self._width, self._dtype = (
+            layers[0].query.weight.shape[1],
+            layers[0].query.weight.operand.values.dtype,
+        )
+        self._encoder = native.Encoder([self._layer(layer) for layer in layers], self._norm(final_norm))
 
     def __call__(
         self,
@@ -52,45 +78,91 @@ class NativeEncoder:
         rotary: Sequence[tuple[Tensor, Tensor] | None] | None = None,
         cache: tuple[Tensor, Tensor, int] | None = None,
     ) -> Tensor:
-        def norm(x: Tensor, spec: Norm | None) -> Tensor:
-            return x if spec is None else F.layer_norm(x, x.shape[-1:], *spec)
+        """The last layer's result for each token, or for each chosen one, in the dtype of `tokens`.
 
-        x, bounds = tokens, offsets.tolist()
-        for index, layer in enumerate(self.layers):
-            source = norm(x, layer.attention_norm) if layer.pre_norm else x
-            q, k, v = (
-                linear(source, *dense).unflatten(1, (-1, layer.head_width))
-                for dense in (layer.query, layer.key, layer.value)
+        Masks and causality go by a query's place among its sequence's queries, which in the last layer are
+        the chosen rows, and by a key's place among its sequence's keys, of which the cached ones come first.
+
+        Args:
+            tokens: (T,D), one sequence after another.
+            offsets: int32, where each sequence starts, and then T.
+            masks: for each layer, bool or additive (sequences, heads, queries, keys), where any size may be 1.
+            chosen: the int64 indices of the tokens whose results are wanted, and their own offsets.
+            rotary: for each layer, the (T, head width) cosines and sines that turn queries and keys.
+            cache: keys and values, contiguous float32 (layers, sequences, heads, capacity, head width), and
+                how many positions they hold. The tokens' own are stored after those.
+        """
+        if tokens.dim() != 2 or tokens.shape[1] != self._width or tokens.dtype not in FLOATS[:3]:
+            check_tensor("tokens", tokens, ("tokens", self._width), FLOATS[:3])
+        rows, row_offsets = chosen or (None, None)
+        keys, values, stored = cache or (None, None, 0)
+        if rotary:
+            rotary = [
+                pair and (pair[0].float().contiguous(), pair[1].float().contiguous()) for pair in rotary
+            ]
+        tables = [table for pair in rotary or () for table in pair or ()]
+        for tensor in (tokens, offsets, rows, row_offsets, keys, values, *(masks or ()), *tables):
+            if tensor is not None and not tensor.is_cpu:
+                raise ValueError(
+                    f"the native encoder runs on the CPU, but was given a tensor on {tensor.device}"
+                )
+        out = _library.empty(((tokens if rows is None else rows).shape[0], self._width), tokens)
+        self._native.encode(
+            *(self._encoder, tokens, offsets, rows, row_offsets, masks or (), rotary or ()),
+            *(keys, values, 0 if keys is None else keys.shape[-2], stored, out, torch.get_num_threads()),
+        )
+        return out
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a NativeEncoder cannot be copied or pickled; make another from its layers")
+
+    def _layer(self, layer: NativeLayer) -> Any:
+        width, attended, hidden = self._width, layer.query.weight.shape[0], layer.expand.weight.shape[0]
+        if layer.head_width < 1 or attended % layer.head_width:
+            raise ValueError(
+                f"head_width must divide the queries' {attended} features, not be {layer.head_width}"
             )
-            if rotary and (angles := rotary[index]):
-                cos, sin = (table[:, None] for table in angles)
-                q, k = (
-                    t * cos + torch.cat([-t.chunk(2, -1)[1], t.chunk(2, -1)[0]], -1) * sin for t in (q, k)
-                )
-            query_bounds = bounds
-            if chosen and index == len(self.layers) - 1:
-                q, x, query_bounds = q[chosen[0]], x[chosen[0]], chosen[1].tolist()
-            attended = []
-            for i in range(len(bounds) - 1):
-                queries = q[query_bounds[i] : query_bounds[i + 1]].transpose(0, 1)
-                keys, values = (t[bounds[i] : bounds[i + 1]].transpose(0, 1) for t in (k, v))
-                if cache:
-                    end = cache[2] + keys.shape[1]
-                    cache[0][index, i, :, cache[2] : end], cache[1][index, i, :, cache[2] : end] = (
-                        keys,
-                        values,
-                    )
-                    keys, values = cache[0][index, i, :, :end], cache[1][index, i, :, :end]
-                if (mask := masks[index] if masks else None) is not None:
-                    mask = mask[i % len(mask), :, : queries.shape[1], : keys.shape[1]]
-                out = F.scaled_dot_product_attention(
-                    queries, keys, values, mask, is_causal=layer.causal, scale=layer.scale
-                )
-                attended.append(out.transpose(0, 1).flatten(1))
-            x = linear(torch.cat(attended), *layer.attention_output, residual=x)
-            source = norm(x, layer.mlp_norm if layer.pre_norm else layer.attention_norm)
-            hidden = linear(source, *layer.expand, activation=layer.activation)
-            hidden = hidden if layer.gate is None else hidden * linear(source, *layer.gate)
-            x = linear(hidden, *layer.contract, residual=x if layer.pre_norm else source)
-            x = x if layer.pre_norm else norm(x, layer.mlp_norm)
-        return norm(x, self.final_norm)
+        if layer.activation not in ACTIVATION_CODES:
+            raise ValueError(f"activation must be one of {tuple(ACTIVATION_CODES)}, not {layer.activation!r}")
+        return self._native.Layer(
+            *(
+                layer.pre_norm,
+                layer.head_width,
+                layer.scale,
+                layer.causal,
+                ACTIVATION_CODES[layer.activation],
+            ),
+            self._norm(layer.attention_norm),
+            self._dense("query", layer.query, attended, width),
+            self._dense("key", layer.key, attended, width),
+            self._dense("value", layer.value, attended, width),
+            self._dense("attention_output", layer.attention_output, width, attended),
+            self._norm(layer.mlp_norm),
+            self._dense("expand", layer.expand, hidden, width),
+            layer.gate and self._dense("gate", layer.gate, hidden, width),
+            self._dense("contract", layer.contract, width, hidden),
+        )
+
+    def _dense(self, name: str, dense: Dense, features: int, depth: int) -> Any:
+        weight = dense.weight
+        if weight.shape != (features, depth):
+            raise ValueError(f"{name} must have shape {(features, depth)}, not {tuple(weight.shape)}")
+        if not weight.is_native or weight.operand.values.dtype != self._dtype:
+            raise ValueError(f"{name} must be packed for the CPU's kernel, in the other weights' precision")
+        self._borrowed += weight.operand
+        bias = None if dense.bias is None else self._vector(f"{name}'s bias", dense.bias, features)
+        return self._native.Dense(*weight.operand, bias, features)
+
+    def _norm(self, norm: Norm | None) -> Any:
+        if norm is None:
+            return None
+        ones = torch.ones(self._width, dtype=torch.float32, device=_CPU)
+        weight = self._vector("a norm's weight", ones if norm.weight is None else norm.weight, self._width)
+        bias = self._vector("a norm's bias", 0 * ones if norm.bias is None else norm.bias, self._width)
+        return self._native.Norm(weight, bias, norm.eps)
+
+    def _vector(self, name: str, values: Tensor, size: int) -> Tensor:
+        check_tensor(name, values, (size,), device=_CPU)
+        copy = F.pad(values.detach().float(), (0, -size % _WIDEST_VECTOR)).contiguous().clone()
+        self._borrowed.append(copy)
+        return copy

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import torch
 
-from vitfast.ops import _few_rows
 from vitfast.ops._add_layer_norm import selftest as add_layer_norm
 from vitfast.ops._attention import selftest as attention
 from vitfast.ops._backends import KERNELS, extension
 from vitfast.ops._forcing import backend
 from vitfast.ops._gradient_mask import selftest as gradient_mask
+from vitfast.ops._linear import selftest as linear
 from vitfast.ops._nms import selftest as nms
 from vitfast.ops._patch_embed import selftest as patch_embed
 
@@ -21,7 +21,7 @@ _CASES = {
     "mask_prune": gradient_mask.prune_cases,
     "nms": nms.cases,
 }
-_CPU_CASES = _CASES | {"few_rows_product": _few_rows.selftest_cases}
+_CPU_CASES = _CASES | {"linear": linear.cases}
 
 
 def run_checks() -> Iterator[tuple[str, str, int, list[str]]]:

@@ -1,4 +1,4 @@
-"""The dense product in plain PyTorch."""
+"""The dense product in plain PyTorch. It is also the route to cuBLAS."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from vitfast.ops._linear import int8
+from vitfast.ops._linear.layout import Operand, unpack
+
+# In the order of `Activation` in csrc/cpu/linear.h.
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "gelu": F.gelu,
@@ -14,8 +18,36 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "relu": F.relu,
 }
+ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
 
 
 def finish(product: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
-    out = ACTIVATIONS[activation](product)
+    out = product if activation is None else ACTIVATIONS[activation](product)
     return out if residual is None else out + residual
+
+
+def packed_product(x: Tensor, weight: Operand, features: int, bias: Tensor | None) -> Tensor:
+    """x W^T + bias, in float32 or wider. To a gradient, the rounding of `x` is the identity."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    x = x.to(wide)
+    with torch.autocast("cpu", enabled=False):
+        if weight.scales is None:
+            rounded = (
+                x.detach().to(weight.values.dtype) if weight.values.dtype == torch.bfloat16 else x.detach()
+            )
+            out = F.linear(x + (rounded - x.detach()), as_matrix(weight, features, x.shape[-1]).to(wide))
+        else:
+            whole, scales = int8.quantize(x.detach())
+            sums = F.linear(whole.double(), unpack(weight.values, features).double())  # exact
+            out = sums.to(wide) * scales * weight.scales[:features]
+            if x.requires_grad:
+                out = out + F.linear(x - x.detach(), as_matrix(weight, features, x.shape[-1]).to(wide))
+    return out if bias is None else out + bias
+
+
+def as_matrix(weight: Operand, features: int, depth: int) -> Tensor:
+    """The (features, depth) matrix that an operand stands for."""
+    if weight.values.dim() == 2:
+        return weight.values
+    rows = unpack(weight.values, features)
+    return (rows if weight.scales is None else int8.rotate(rows * weight.scales[:features, None]))[:, :depth]

@@ -1,0 +1,28 @@
+// The kernels as one thread of a team calls them. The ops and the native encoder are both built on these.
+#pragma once
+
+#include <span>
+
+#include "cpu/encoder_ops.h"
+#include "cpu/linear.h"
+#include "cpu/team.h"
+
+namespace vitfast::VITFAST_ISA {
+
+// `upcoming` is the product that this thread takes a share of next, if it is known: same rows, same share.
+void multiply_share(const Linear& problem, Share share, const Weight* upcoming = nullptr);
+
+// Where one head of one sequence lies in q and k.
+struct Head {
+  int64_t sequence, batch, index, first_query, queries, first_key, keys;
+
+  Span query_row(const View& tensor, int64_t query) const {
+    return tensor.row(batch, index, first_query + query);
+  }
+  Span key_row(const View& tensor, int64_t key) const { return tensor.row(batch, index, first_key + key); }
+};
+
+// Attention on float32 tensors, whose heads lie where `heads` says.
+void attend_share(const Attention& problem, std::span<const Head> heads, Share share);
+
+}  // namespace vitfast::VITFAST_ISA
