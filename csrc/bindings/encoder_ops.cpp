@@ -121,13 +121,6 @@ void bind_encoder_ops(py::module_& module) {
         dispatch([&]<Isa isa> { add_layer_norm_backward<isa>(problem, grads, threads); });
       },
       WithoutGil());
-
-  module.def(
-      "few_rows_product",
-      [](View x, View weight, View bias, View out, bool with_gelu, int threads) {
-        dispatch([&]<Isa isa> { few_rows_product<isa>(x, weight, bias, out, with_gelu, threads); });
-      },
-      WithoutGil());
 }
 
 }  // namespace vitfast

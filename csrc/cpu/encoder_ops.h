@@ -63,8 +63,4 @@ void add_layer_norm_forward(const AddLayerNorm& problem, View x, View x_bias, Vi
 template <Isa>
 void add_layer_norm_backward(const AddLayerNorm& problem, const AddLayerNormGrads& grads, int threads);
 
-// All are contiguous float32, and not empty: x (rows,K), weight (N,K), bias (N) or absent, out (rows,N).
-template <Isa>
-void few_rows_product(View x, View weight, View bias, View out, bool with_gelu, int threads);
-
 }  // namespace vitfast

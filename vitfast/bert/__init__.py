@@ -2,12 +2,22 @@
 
 from transformers import BertConfig
 
-from vitfast.bert._models import BertForMaskedLM, BertForPreTraining, BertForSequenceClassification, BertModel
+from vitfast.bert._family import LikeBert, bert_adapter
+from vitfast.bert._models import (
+    BertForMaskedLM,
+    BertForPreTraining,
+    BertForQuestionAnswering,
+    BertForSequenceClassification,
+    BertForTokenClassification,
+    BertModel,
+)
 
 __all__ = [
     "BertConfig",
     "BertForMaskedLM",
     "BertForPreTraining",
+    "BertForQuestionAnswering",
     "BertForSequenceClassification",
+    "BertForTokenClassification",
     "BertModel",
 ]

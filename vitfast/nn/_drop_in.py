@@ -2,33 +2,50 @@
 
 import copy
 import functools
+import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from vitfast.io._checkpoints import staged_folder
-from vitfast.nn._blocks import Block, Layer
-from vitfast.nn._encoder import Encoded, Rows
-from vitfast.nn._modules import is_hooked, is_tokenwise
-from vitfast.ops import announce_fallback
+from vitfast import ops
+from vitfast.io import staged_folder
+from vitfast.nn import _gate as gate
+from vitfast.nn._adapter import Adapter
+from vitfast.nn._encoder import Encoded, Rows, encode
+from vitfast.nn._inputs import attention_mask_4d
+from vitfast.nn._packing import Turns, visible_keys
+from vitfast.nn._plan import Plan, plan_of
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-_KNOWN_OPTIONS = (
-    "output_attentions",
-    "output_hidden_states",
-    "return_dict",
-    "use_cache",
-    "num_items_in_batch",
-)
+_OUTPUTS = "output_attentions", "output_hidden_states"
+_HARMLESS = *_OUTPUTS, "return_dict", "use_cache", "num_items_in_batch", "token_type_ids"
 
 
 class DropIn:
     """Mixed in before a `PreTrainedModel`."""
+
+    _original: ClassVar[Any]  # the class of transformers that it stands for
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        original = cls.__bases__[-1]
+        if original.__name__ == cls.__name__ and not issubclass(original, DropIn):
+            cls._original = original
+            cls._adopt_original()
+
+    @classmethod
+    def _adopt_original(cls) -> None:
+        """`Trainer` and `pipeline` read the signature of `forward` to decide what to pass it."""
+        shared = cls.forward  # type: ignore[attr-defined]
+
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return shared(self, *args, **kwargs)
+
+        functools.update_wrapper(forward, cls._original.forward, assigned=("__doc__",), updated=())
+        cls.forward = forward  # type: ignore[attr-defined]
 
     @classmethod
     def is_custom_code(cls) -> bool:
@@ -42,79 +59,162 @@ class DropIn:
             super().save_pretrained(stage, *args, **kwargs)  # type: ignore[misc]
 
 
+class Embedded(NamedTuple):
+    """What a family makes of its inputs, in the terms of `encode`."""
+
+    hidden: Tensor
+    mask: Tensor | None = None  # as the caller gave it
+    bias: Tensor | None = None
+    turns: Mapping[str, Turns] = {}
+    pooled_at: int | Tensor = 0
+
+
+class Fused(DropIn):
+    """A base model of transformers on the encoder. A family gives its `_adapter`, `_embed` and `_output`.
+
+    A call with any input that `_embed` does not name is left to the original.
+    """
+
+    _adapter: ClassVar[Adapter]
+    _embed: Callable[..., Embedded]
+    _pooler: ClassVar[type[nn.Module] | None] = None  # the class of `pooler`, which reads only the first row
+    _ties_last_hidden_state: ClassVar[bool] = False  # whether the last of `hidden_states` has the final norm
+    _skip_padding = False  # set by `fuse`
+    config: Any
+
+    @classmethod
+    def _adopt_original(cls) -> None:
+        super()._adopt_original()
+        cls._positional = tuple(inspect.signature(cls._original.forward).parameters)[1:]
+        cls._embedded = tuple(inspect.signature(cls._embed).parameters)[1:]
+
+    def forward(
+        self,
+        *args: Any,
+        head_mask: Tensor | None = None,
+        skip_padding: bool | None = None,
+        _rows: Rows = "all",
+        **kwargs: Any,
+    ) -> Any:
+        inputs = dict(**dict(zip(self._positional, args, strict=False)), **kwargs)
+        plan, outputs = plan_of(self), output_options(self.config, inputs)
+        skips = self._skip_padding if skip_padding is None else skip_padding
+        if reason := self._refusal(plan, inputs, outputs):
+            if head_mask is not None:
+                raise ValueError(f"head_mask cannot be applied to this model: {reason}")
+            ops.announce_fallback(
+                f"{self.config.model_type} runs on transformers' own forward pass: {reason}"
+            )
+            output = self._run_original(inputs, _rows, skips)
+        else:
+            hidden, mask, bias, turns, pooled_at = self._embed(
+                **{name: inputs.get(name) for name in self._embedded}
+            )
+            if isinstance(_rows, str) and not (_rows == "first" and self._only_pools()):
+                _rows = "visible" if skips else "all"
+            encoded = encode(
+                *(plan, hidden, attention_mask_4d(mask, hidden)),
+                rows=_rows,
+                pooled_at=pooled_at,
+                bias=bias,
+                turns=turns,
+                head_mask=head_mask,
+                own_mask=functools.partial(_own_mask, self.config, hidden, mask),
+                **outputs,
+            )
+            if encoded.hidden_states and self._ties_last_hidden_state:
+                encoded = encoded._replace(hidden_states=(*encoded.hidden_states[:-1], encoded.hidden))
+            output = self._output(encoded)
+            output.hidden_states, output.attentions = encoded.hidden_states, encoded.attentions
+        as_dict = inputs.get("return_dict")
+        return output if (self.config.return_dict if as_dict is None else as_dict) else self._as_tuple(output)
+
+    def _refusal(self, plan: Plan, inputs: dict[str, Any], outputs: dict[str, Any]) -> str | None:
+        """Why only the original's forward pass can answer this call."""
+        known = self._embedded + _HARMLESS
+        if unknown := [name for name, value in inputs.items() if value is not None and name not in known]:
+            return f"it was given {', '.join(unknown)}"
+        if not all(isinstance(wanted, bool) for wanted in outputs.values()):
+            return "it was asked for some layers' outputs only"
+        if (
+            outputs["output_hidden_states"]
+            and getattr(self.config, "tie_last_hidden_states", None) is not None
+        ):
+            return "its config sets tie_last_hidden_states"
+        mask = inputs.get("attention_mask")
+        if plan.has_patterns and mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
+            return "it was given a ready-made attention_mask"
+        if not gate.may_stand_in(self._original):
+            return f"the code of {self._original.__name__} is patched"
+        for module, reason, runs_alone in plan.refused:
+            if not runs_alone or any(outputs.values()):
+                return f"of a {type(module).__name__}, {reason}"
+        return plan.refusal or (gate.attention_refusal(self.config) if plan.refused else None)
+
+    def _run_original(self, inputs: dict[str, Any], rows: Rows, skips: bool) -> Any:
+        output = self._original.forward(self, **inputs | {"return_dict": True})
+        hidden, mask = output.last_hidden_state, inputs.get("attention_mask")
+        if isinstance(rows, Tensor):
+            output.last_hidden_state = hidden[rows]
+        elif skips and isinstance(mask, Tensor):
+            visible = visible_keys(attention_mask_4d(mask, hidden, mask.shape[-1] - hidden.shape[1]))
+            output.last_hidden_state = hidden.masked_fill(~visible[:, -hidden.shape[1] :, None], 0)
+        return output
+
+    def _only_pools(self: Any) -> bool:
+        """Whether a head that reads one row is the only reader."""
+        pooler = self._modules.get("pooler")
+        return not gate.is_hooked(self) and (pooler is None or gate.is_plain(pooler, self._pooler))
+
+    def _output(self, encoded: Encoded) -> Any:
+        from transformers.modeling_outputs import BaseModelOutput
+
+        return BaseModelOutput(last_hidden_state=encoded.hidden)
+
+    def _as_tuple(self, output: Any) -> tuple[Any, ...]:
+        return output.to_tuple()
+
+
+class ReadsFirstRow(DropIn):
+    """A head that keeps transformers' forward pass, and tells its base model that it reads one row."""
+
+    _reader: ClassVar[tuple[str, type[nn.Module]] | None] = None  # a module that is given all the rows
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        reader = dict([self._reader] if self._reader else [])
+        is_known = gate.may_stand_in(self._original) and not gate.container_refusal(self, reader)
+        if is_known and isinstance(self.base_model, Fused):
+            kwargs["_rows"] = "first"
+        return self._original.forward(self, *args, **kwargs)
+
+
 _constructed: set[type] = set()
 
 
 def adopt(module: Any, kind: type) -> None:
-    """Turn one of transformers' models into its drop-in subclass."""
+    """Turn a model into its drop-in subclass."""
     # transformers records a class's hidden states only once it has built one.
-    if type(module) is not kind and kind not in _constructed:
+    if issubclass(kind, DropIn) and type(module) is not kind and kind not in _constructed:
         with torch.device("meta"):
-            kind(copy.deepcopy(module.config))
+            kind(copy.deepcopy(module.config))  # type: ignore[call-arg]
         _constructed.add(kind)
     module.__class__ = kind
 
 
-def drop_in_for(module: nn.Module, base: type, heads: Sequence[type]) -> type | None:
-    """The class that `module` can be adopted by. Other heads stay as they are, and call the fused base."""
-    if isinstance(module, DropIn):
-        return type(module)
-    for kind in (base, *heads):
-        if type(module) is kind.__bases__[-1]:
-            return kind
-    if isinstance(module, base.__bases__[-1]):
-        raise ValueError(f"cannot fuse this {type(module).__name__}: it is a subclass of {base.__name__}")
-    return None
-
-
-def same_signature(original: Callable[..., Any]) -> Callable[[Function], Function]:
-    """`Trainer` and `pipeline` read a forward method's signature to decide what to pass it."""
-    return functools.wraps(original, assigned=(), updated=())  # type: ignore[return-value]
-
-
-def rows_to_compute(rows: Rows, skip_padding: bool, model: nn.Module, pooler: nn.Module | None) -> Rows:
-    """The rows that a head asked its base model for, unless a hook or another pooler may read the rest."""
-    if isinstance(rows, Tensor):
-        return rows
-    if rows == "first" and not is_hooked(model) and (pooler is None or is_tokenwise(pooler)):
-        return rows
-    return "visible" if skip_padding else "all"
-
-
 def pool(pooler: nn.Module | None, encoded: Encoded) -> Tensor | None:
+    """For a pooler that is given whole sequences, of which transformers' own reads the first row."""
     if pooler is None:
         return None
-    whole = encoded.positions is None and not is_tokenwise(pooler)  # transformers' own reads the first row
-    return pooler(encoded.hidden if whole else encoded.first[:, None])
+    is_usual = type(pooler).__module__.startswith("transformers.") and not gate.is_hooked(pooler)
+    return pooler(encoded.first[:, None] if is_usual or encoded.positions is not None else encoded.hidden)
 
 
-def output_options(config: Any, options: dict[str, Any]) -> dict[str, Any]:
-    names = "output_attentions", "output_hidden_states"
-    return {name: getattr(config, name) if options.get(name) is None else options[name] for name in names}
+def output_options(config: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: getattr(config, name) if options.get(name) is None else options[name] for name in _OUTPUTS}
 
 
-def needs_original(
-    config: Any,
-    layers: Sequence[Layer],
-    options: dict[str, Any],
-    head_mask: Tensor | None,
-    reason: str | None = None,
-) -> bool:
-    """Whether a call asks for something that only transformers' own forward pass does. If so, say why."""
-    outputs = output_options(config, options)
-    if unknown := [
-        name for name, value in options.items() if value is not None and name not in _KNOWN_OPTIONS
-    ]:
-        reason = f"it was given {', '.join(unknown)}"
-    elif not all(isinstance(wanted, bool) for wanted in outputs.values()):
-        reason = "it was asked for some layers' outputs only"
-    elif getattr(config, "is_causal", False) or getattr(config, "is_decoder", False):
-        reason = "it is configured as a decoder"
-    elif outputs["output_attentions"] and not all(isinstance(layer, Block) for layer in layers):
-        reason = "output_attentions was asked of a hooked or replaced layer"
-    if reason is None:
-        return False
-    if head_mask is not None:
-        raise ValueError(f"head_mask cannot be applied to this model: {reason}")
-    announce_fallback(f"{config.model_type} runs on transformers' own forward pass: {reason}")
-    return True
+def _own_mask(config: Any, hidden: Tensor, mask: Tensor | None) -> Any:
+    from transformers.masking_utils import create_bidirectional_mask
+
+    mask = mask[:, None].bool() if mask is not None and mask.dim() == 3 else mask
+    return create_bidirectional_mask(config, hidden, mask)

@@ -13,6 +13,7 @@ from vitfast.ops._backends import (
     announce_fallback,
     explain,
     extension,
+    has_kernel,
     interception,
 )
 from vitfast.ops._checks import autocast_dtype, check_number, check_tensor, needs_grad
@@ -21,12 +22,13 @@ from vitfast.ops._gradient_mask.api import masked_grad_merge
 from vitfast.ops._gradient_mask.mask import GradientMask
 from vitfast.ops._linear.api import linear
 from vitfast.ops._linear.packed import PRECISIONS, PackedWeight
+from vitfast.ops._linear.reference import ACTIVATIONS
 from vitfast.ops._native_encoder import Dense, NativeEncoder, NativeLayer, Norm
 from vitfast.ops._nms.api import batched_nms, multiclass_nms, nms, nms_padded
 from vitfast.ops._nms.conventions import CONVENTIONS
 from vitfast.ops._nms.samples import clustered_boxes
 from vitfast.ops._patch_embed.api import patch_embed
-from vitfast.ops._torch_state import may_read_values
+from vitfast.ops._torch_state import float32_precision, may_read_values
 
 __all__ = [
     "PackedWeight",

@@ -6,13 +6,23 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.models.bert import modeling_bert
 from transformers.models.bert.modeling_bert import BertLayer, BertPooler
 
-from vitfast.nn._blocks import Layer, bert_block
-from vitfast.nn._drop_in import pool, rows_to_compute
-from vitfast.nn._encoder import Cache, Encoded, Rows, encode
-from vitfast.nn._modules import is_hooked
-from vitfast.nn._sublayers import normalize, project
+from vitfast.bert import bert_adapter
+from vitfast.nn import (
+    Cache,
+    Encoded,
+    Rows,
+    attention_mask_4d,
+    encode,
+    is_hooked,
+    is_plain,
+    normalize,
+    plan_of,
+    pool,
+    project,
+)
 from vitfast.ops import may_read_values
 from vitfast.oscar._config import required
 from vitfast.oscar._pretrained import Pretrained
@@ -68,15 +78,14 @@ class TextEmbeddings(nn.Module):
 
 
 class Layers(nn.Module):
+    _adapter = bert_adapter(modeling_bert, "Bert")._replace(layers="layer", outer_classes={})
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.layer = nn.ModuleList(BertLayer(config) for _ in range(config.num_hidden_layers))
 
-    def blocks(self) -> list[Layer]:
-        return [bert_block(layer) for layer in self.layer]
-
     def forward(self, hidden: Tensor, mask: Tensor | None, **options: Any) -> Encoded:
-        return encode(self.blocks(), hidden, mask, **options)
+        return encode(plan_of(self), hidden, mask, **options)
 
 
 class BertImgModel(Pretrained):
@@ -121,10 +130,18 @@ class BertImgModel(Pretrained):
         hidden = self.embeddings(input_ids, token_type_ids=token_type_ids, position_ids=position_ids)
         if img_feats is not None:
             hidden = torch.cat([hidden, self.embed_regions(img_feats)], dim=1)
-        mask = _mask_4d(attention_mask, hidden, history[0].shape[1] if history else 0)
+        if attention_mask is not None and attention_mask.dim() > 3:
+            raise ValueError(
+                f"attention_mask must have shape (batch, keys) or (batch, queries, keys), not {tuple(attention_mask.shape)}"
+            )
+        mask = attention_mask_4d(attention_mask, hidden, history[0].shape[1] if history else 0)
 
         watched = is_hooked(self.encoder)
-        rows = "all" if watched else rows_to_compute(_rows, skip_padding, self, self.pooler)
+        rows = "all" if watched else _rows
+        if isinstance(rows, str) and (
+            rows != "first" or is_hooked(self) or not is_plain(self.pooler, BertPooler)
+        ):
+            rows = "visible" if skip_padding and not watched else "all"
         every_row = isinstance(rows, str) and rows != "first" and not watched and may_read_values(hidden)
         # Padding's rows of a 3-D mask are all zero. What they give means nothing, so they are always skipped.
         spread = False
@@ -159,10 +176,10 @@ class BertImgModel(Pretrained):
         def extend(index: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
             attention = self.encoder.get_submodule(f"layer.{index}.attention.self")
             past_k, past_v = (
-                attention.get_submodule(name)(history[index]).unflatten(-1, k.shape[2:])
+                attention.get_submodule(name)(history[index]).unflatten(-1, (k.shape[1], -1)).transpose(1, 2)
                 for name in ("key", "value")
             )
-            return torch.cat([past_k, k], dim=1), torch.cat([past_v, v], dim=1)
+            return torch.cat([past_k, k], dim=2), torch.cat([past_v, v], dim=2)
 
         return extend
 
@@ -191,16 +208,3 @@ class BertImgModel(Pretrained):
             raise ValueError(f"img_feats must have shape ({ids.shape[0]}, regions, width), not {shape}")
         if regions is not None and mask is None:
             raise ValueError("img_feats needs an attention_mask that covers the text and the regions")
-
-
-def _mask_4d(mask: Tensor | None, hidden: Tensor, earlier: int) -> Tensor | None:
-    if mask is None:
-        return None
-    batch, queries, keys = *hidden.shape[:2], earlier + hidden.shape[1]
-    if mask.shape[1:] not in ((keys,), (1, keys), (queries, keys)) or mask.shape[0] not in (1, batch):
-        raise ValueError(
-            f"attention_mask must have shape ({batch}, {keys}) or ({batch}, {queries}, {keys}), "
-            f"not {tuple(mask.shape)}"
-        )
-    mask = mask.bool()
-    return mask[:, None, None] if mask.dim() == 2 else mask[:, None]

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.models.bert.modeling_bert import BertPredictionHeadTransform
 
-from vitfast.nn._packing import picked
-from vitfast.nn._sublayers import project
+from vitfast.nn import picked, project
 from vitfast.oscar._decoding.generate import Generation
 from vitfast.oscar._encoder import BertImgModel, layer_config
 from vitfast.oscar._losses import IGNORED, CaptionLoss, caption_loss, token_loss, widened

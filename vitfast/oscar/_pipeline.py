@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from vitfast.io._checkpoints import load_complete
-from vitfast.nn._drop_in import pool
+from vitfast.nn import pool
 from vitfast.oscar._classifiers import ImageBertForSequenceClassification
 from vitfast.oscar._config import BertConfig
 from vitfast.oscar._decoding.machine import MachineBuilder, choose_constraints

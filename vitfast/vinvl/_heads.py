@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from vitfast.nn._modules import is_plain
+from vitfast.nn import is_plain
 from vitfast.vinvl._config import STRIDE, Config
 from vitfast.vinvl._layers import Folded, normal, pointwise, precisely
 from vitfast.vinvl._resnet import Bottleneck, make_stage, stage_width

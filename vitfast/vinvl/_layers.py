@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitfast.nn._modules import is_plain
-from vitfast.ops import needs_grad
-from vitfast.ops._ladder import linear
+from vitfast.nn import is_plain
+from vitfast.ops import linear, needs_grad
 
 Layer = Callable[[Tensor], Tensor]
 

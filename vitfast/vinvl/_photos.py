@@ -24,7 +24,7 @@ class _Reader:
         self, model: Name, detector: Name | AttrRCNN | RegionExtractor, answers: Name | None, **options: Any
     ) -> None:
         # Extraction alone should not pay for importing transformers.
-        from vitfast.nn._freeze import freeze
+        from vitfast import freeze
         from vitfast.oscar._pipeline import Pipeline
         from vitfast.oscar._setup import Setup
 

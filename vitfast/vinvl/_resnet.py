@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vitfast.nn._modules import is_plain
+from vitfast.nn import is_plain
 from vitfast.vinvl._config import BLOCKS, Config
 from vitfast.vinvl._layers import FrozenBatchNorm2d, Layer, fold, in_dtype_of, normal
 

@@ -7,9 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vitfast import ops
-from vitfast.nn._blocks import Block, Branch, Layer
-from vitfast.nn._encoder import encode
-from vitfast.nn._modules import is_plain
+from vitfast.nn import Adapter, Block, Branch, encode, is_plain, plan_of
 from vitfast.ops import check_tensor
 
 _FEWEST_PATCHES = 17
@@ -90,38 +88,6 @@ def _mlp(width: int, inner: int, out: int, dropout: float) -> list[nn.Module]:
     return [nn.Linear(width, inner), nn.GELU(), nn.Dropout(dropout), nn.Linear(inner, out)]
 
 
-class _Transformer(nn.Module):
-    def __init__(self, layers: list["_Layer"]) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(layers)
-
-    def forward(self, x: Tensor, visible: Tensor | None = None, first_only: bool = False) -> Tensor:
-        mask = None if visible is None else visible[:, None, None]
-        layers = [_block(layer) for layer in self.layers]
-        return encode(layers, x, mask, rows="first" if first_only else "visible").hidden
-
-
-def _block(layer: Any) -> Layer:
-    if not _is_as_built(layer):
-        return layer
-    attention, mlp = layer[0].fn, layer[1].fn
-    *expansion, projection, dropout = mlp.fn.net
-    return Block(
-        pre_norm=True,
-        qkv=(attention.fn.to_qkv,),
-        head_width=attention.fn.head_width,
-        scale=attention.fn.scale,
-        attention_dropout=0.0,
-        attention=Branch(attention.fn.to_out[0], attention.fn.to_out[1], attention.norm),
-        expansion=tuple(expansion),
-        mlp=Branch(projection, dropout, mlp.norm),
-    )
-
-
-def _is_as_built(layer: nn.Module) -> bool:
-    return all(is_plain(layer.get_submodule(path), kind) for path, kind in _CONTAINERS.items())
-
-
 # The modules below give the parameters their names, and run only in a layer that is hooked or changed.
 class _Layer(nn.ModuleList):
     def __init__(self, dim: int, heads: int, mlp_dim: int, dropout: float) -> None:
@@ -171,14 +137,45 @@ class _FeedForward(nn.Module):
         return self.net(x)
 
 
-_CONTAINERS: dict[str, type[nn.Module]] = {
-    "": _Layer,
-    "0": _Residual,
-    "0.fn": _PreNorm,
-    "0.fn.fn": _Attention,
-    "0.fn.fn.to_out": nn.Sequential,
-    "1": _Residual,
-    "1.fn": _PreNorm,
-    "1.fn.fn": _FeedForward,
-    "1.fn.fn.net": nn.Sequential,
-}
+def _describe(layer: Any) -> Block:
+    attention, mlp = layer[0].fn, layer[1].fn
+    expansion, activation, *inner, projection, dropout = mlp.fn.net
+    output, *after = attention.fn.to_out
+    return Block(
+        pre_norm=True,
+        qkv=(attention.fn.to_qkv,),
+        head_width=attention.fn.head_width,
+        scale=attention.fn.scale,
+        attention_dropout=0.0,
+        attention=Branch(output, attention.norm, tuple(after)),
+        expansion=(expansion,),
+        activation=activation,
+        inner=tuple(inner),
+        mlp=Branch(projection, mlp.norm, (dropout,)),
+    )
+
+
+class _Transformer(nn.Module):
+    _adapter = Adapter(
+        "layers",
+        {
+            "": _Layer,
+            "0": _Residual,
+            "0.fn": _PreNorm,
+            "0.fn.fn": _Attention,
+            "0.fn.fn.to_out": nn.Sequential,
+            "1": _Residual,
+            "1.fn": _PreNorm,
+            "1.fn.fn": _FeedForward,
+            "1.fn.fn.net": nn.Sequential,
+        },
+        _describe,
+    )
+
+    def __init__(self, layers: list[_Layer]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, x: Tensor, visible: Tensor | None = None, first_only: bool = False) -> Tensor:
+        mask = None if visible is None else visible[:, None, None]
+        return encode(plan_of(self), x, mask, rows="first" if first_only else "visible").hidden

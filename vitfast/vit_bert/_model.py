@@ -12,8 +12,7 @@ from transformers import AutoModel, PreTrainedModel, initialization
 from transformers.models.bert.modeling_bert import BertEmbeddings, BertLMPredictionHead, BertPreTrainedModel
 from transformers.utils import ModelOutput, can_return_tuple
 
-from vitfast.nn._drop_in import DropIn, output_options
-from vitfast.nn._encoder import Rows, attention_mask_4d
+from vitfast.nn import DropIn, Rows, attention_mask_4d, output_options
 from vitfast.ops import check_tensor
 from vitfast.vit_bert._config import ViTBertConfig, check_config, check_multiple
 from vitfast.vit_bert._distillation import UNLABELLED, cross_entropy

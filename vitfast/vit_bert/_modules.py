@@ -7,10 +7,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.activations import ACT2FN
 
-from vitfast.nn._blocks import Block, Branch, _checkpoint_of
-from vitfast.nn._encoder import Encoded, encode
-from vitfast.nn._modules import is_plain
-from vitfast.nn._sublayers import embed_patches
+from vitfast.nn import (
+    Adapter,
+    Block,
+    Branch,
+    Encoded,
+    checkpoint_of,
+    embed_patches,
+    encode,
+    plan_alone,
+    plan_of,
+)
 from vitfast.ops import check_tensor
 from vitfast.vit_bert._config import ViTBertConfig
 
@@ -62,23 +69,26 @@ class SharedLayer(nn.Module):
             head_width=head_width,
             scale=head_width**-0.5,
             attention_dropout=self.config.attention_probs_dropout_prob if self.training else 0.0,
-            attention=Branch(self.attention_output, self.dropout, self.attention_norm),
-            expansion=(self.intermediate, self.activation),
-            mlp=Branch(self.output, self.dropout, self.mlp_norm),
-            checkpoint=_checkpoint_of(self),
+            attention=Branch(self.attention_output, self.attention_norm, (self.dropout,)),
+            expansion=(self.intermediate,),
+            activation=self.activation,
+            mlp=Branch(self.output, self.mlp_norm, (self.dropout,)),
+            checkpoint=checkpoint_of(self),
+            config=self.config,
         )
 
     def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
         """Called only when the layer is hooked or wrapped."""
-        return encode([self.block()], hidden, mask).hidden
+        return encode(plan_alone(self.block()), hidden, mask).hidden
 
 
 class SharedEncoder(nn.Module):
+    _adapter = Adapter("layers", {"": SharedLayer}, SharedLayer.block, final_norm="norm")
+
     def __init__(self, config: ViTBertConfig) -> None:
         super().__init__()
         self.layers = nn.ModuleList(SharedLayer(config) for _ in range(config.num_hidden_layers))
         self.norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps) if config.norm == "pre" else None
 
     def forward(self, hidden: Tensor, mask: Tensor | None, **options: Any) -> Encoded:
-        layers = [layer.block() if is_plain(layer, SharedLayer) else layer for layer in self.layers]
-        return encode(layers, hidden, mask, final_norm=self.norm, **options)
+        return encode(plan_of(self), hidden, mask, **options)

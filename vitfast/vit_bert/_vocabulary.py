@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.models.bert.modeling_bert import BertEmbeddings, BertLMPredictionHead
 
-from vitfast.nn._modules import is_plain
+from vitfast.nn import is_plain
 
 
 def embed_for_prediction(

@@ -11,15 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vitfast.nn._blocks import Block
-from vitfast.nn._encoder import encode
-from vitfast.nn._modules import is_hooked
-from vitfast.nn._sublayers import project
+from vitfast.nn import KeyValueCache, Plan, encode, is_hooked, plan_of
 from vitfast.ops import announce_fallback, may_read_values
 
 Step = Callable[[Tensor, Tensor], Tensor]
-
-_STEPS_OF_ROOM = 8  # how far ahead the cache grows when it is full
 
 
 class Prompt(NamedTuple):
@@ -36,7 +31,7 @@ class Prompt(NamedTuple):
 
 def make_step(model: Any, prompt: Prompt) -> Step:
     slots, mask, bert = prompt.slots, prompt.mask, model.bert
-    blocks = bert.encoder.blocks()
+    plan = plan_of(bert.encoder)
     needed = mask[:, :, slots:].any(dim=1)
     looks_ahead, longest = 0, needed.shape[1]
     if may_read_values(mask):
@@ -44,10 +39,10 @@ def make_step(model: Any, prompt: Prompt) -> Step:
         looks_ahead, longest = torch.stack([ahead, needed.sum(dim=1).max()]).tolist()
     if looks_ahead:
         reason = "attention_mask lets a token see later parts of the caption"
-    elif is_hooked(bert) or is_hooked(bert.encoder) or not all(isinstance(block, Block) for block in blocks):
+    elif is_hooked(bert) or is_hooked(bert.encoder) or not plan.is_tokenwise:
         reason = "the encoder or one of its layers is hooked or replaced"
     else:
-        return CachedStep(model, blocks, prompt, (~needed).argsort(dim=1, stable=True)[:, :longest])
+        return CachedStep(model, plan, prompt, (~needed).argsort(dim=1, stable=True)[:, :longest])
     announce_fallback(f"captions are decoded without a cache: {reason}")
     return lambda prefixes, parents: _encode_again(model, prompt, prefixes)
 
@@ -61,13 +56,12 @@ class CachedStep:
     booleans and no keys, and the tags and regions are stored once. A step never waits for the device.
     """
 
-    def __init__(self, model: Any, blocks: list[Block], prompt: Prompt, kept: Tensor) -> None:
+    def __init__(self, model: Any, plan: Plan, prompt: Prompt, kept: Tensor) -> None:
         """`kept` (B,C) picks the tags and regions, of which the padding has been moved to the end and cut."""
-        self._model, self._blocks, self._prompt = model, blocks, prompt
+        self._model, self._plan, self._prompt = model, plan, prompt
         slots, bert = prompt.slots, model.bert
-        self._cache: dict[int, tuple[Tensor, Tensor]] = {}
+        self._cache = KeyValueCache(len(plan.layers))
         self._columns = kept + slots  # each stored key's column of the given mask
-        self._stored = 0
         self._visible = torch.ones_like(kept, dtype=torch.bool)[:, None]  # (B,beams,stored keys)
 
         context = bert.embed_regions(prompt.regions)
@@ -91,42 +85,18 @@ class CachedStep:
         columns = F.pad(F.pad(self._columns, (0, beams), value=length - 1), (0, beams), value=length)
         allowed = prompt.mask[:, pair].take_along_dim(columns[:, None], dim=2)
         mask = (allowed[:, :, None] & related[:, None]).flatten(1, 2)[:, None]
-        hidden = encode(self._blocks, hidden, mask, cache=self._extend).hidden
+        hidden = encode(self._plan, hidden, mask, cache=self._cache).hidden
 
-        self._stored += beams  # the [MASK]s' keys are dropped
-        self._visible, self._columns = related[:, :, : self._stored], columns[:, : self._stored]
+        self._cache.stored += beams  # the [MASK]s' keys are dropped
+        self._visible, self._columns = related[:, :, : self._cache.stored], columns[:, : self._cache.stored]
         return self._model.cls(hidden[:, beams:])
 
     def _prefill(self, context: Tensor) -> None:
         columns = self._columns
         mask = self._prompt.mask.take_along_dim(columns[:, :, None], 1).take_along_dim(columns[:, None], 2)
-        *inner, last = self._blocks
-        hidden = encode(inner, context, mask[:, None], cache=self._extend).hidden
         # Nothing reads what the last layer makes of the context, only its keys and values.
-        k, v = (project(module, hidden).unflatten(-1, (-1, last.head_width)) for module in last.qkv[1:])
-        self._extend(len(inner), k, v)
-        self._stored = context.shape[1]
-
-    def _extend(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        end = self._stored + k.shape[1]
-        if self._stored:
-            past_k, past_v = self._cache[layer]
-            k, v = self._append(past_k, k), self._append(past_v, v)
-        self._cache[layer] = k, v
-        return k[:, :end], v[:, :end]
-
-    def _append(self, past: Tensor, new: Tensor) -> Tensor:
-        """`new` after the stored part of `past`, in place if there is room. A head's rows lie together."""
-        stored, end = self._stored, self._stored + new.shape[1]
-        if torch.is_grad_enabled():  # self-critical training differentiates through the steps
-            return torch.cat([past[:, :stored], new], dim=1)
-        if past.shape[1] < end:
-            images, count, heads, width = new.shape
-            grown = new.new_empty(images, heads, stored + _STEPS_OF_ROOM * count, width).transpose(1, 2)
-            grown[:, :stored] = past[:, :stored]
-            past = grown
-        past[:, stored:end] = new
-        return past
+        encode(self._plan, context, mask[:, None], rows="first", cache=self._cache)
+        self._cache.stored = context.shape[1]
 
 
 def _encode_again(model: Any, prompt: Prompt, prefixes: Tensor) -> Tensor:

@@ -1,0 +1,38 @@
+"""SigLIP's two towers: CLIP's layers, with no class token. The text tower pools at its last position."""
+
+from typing import Any
+
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.models.siglip import modeling_siglip as original
+
+from vitfast._families.clip import clip_adapter
+from vitfast.nn import Embedded, Encoded, Fused, check_text
+
+
+class SiglipTextModel(Fused, original.SiglipTextModel):
+    _adapter = clip_adapter(original, "Siglip", "final_layer_norm")
+
+    def _embed(self, input_ids: Any, attention_mask: Any, position_ids: Any) -> Embedded:
+        ids = input_ids if input_ids is None else input_ids.view(-1, input_ids.shape[-1])
+        check_text(ids, None, None)
+        return Embedded(
+            self.embeddings(input_ids=ids, position_ids=position_ids), attention_mask, pooled_at=-1
+        )
+
+    def _output(self, encoded: Encoded) -> Any:
+        return BaseModelOutputWithPooling(
+            last_hidden_state=encoded.hidden, pooler_output=self.head(encoded.first)
+        )
+
+
+class SiglipVisionModel(Fused, original.SiglipVisionModel):
+    _adapter = clip_adapter(original, "Siglip", "post_layernorm")
+
+    def _embed(self, pixel_values: Any, interpolate_pos_encoding: Any) -> Embedded:
+        return Embedded(
+            self.embeddings(pixel_values, interpolate_pos_encoding=bool(interpolate_pos_encoding))
+        )
+
+    def _output(self, encoded: Encoded) -> Any:
+        pooled = self.head(encoded.hidden) if self.use_head else None
+        return BaseModelOutputWithPooling(last_hidden_state=encoded.hidden, pooler_output=pooled)

@@ -1,0 +1,54 @@
+"""The words in which a family declares itself. Models keep their module trees, and so their parameter names."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+
+class Branch(NamedTuple):
+    """How attention's or the MLP's result rejoins the residual stream, and the norm that belongs to it."""
+
+    projection: nn.Module
+    norm: nn.Module
+    after: tuple[nn.Module, ...] = ()  # between the projection and the sum: dropout, layer scale, drop path
+
+
+class Block(NamedTuple):
+    """One layer, by the modules that hold its weights."""
+
+    pre_norm: bool
+    qkv: tuple[nn.Module, ...]  # three projections, or one that gives all three side by side
+    head_width: int
+    scale: float
+    attention_dropout: float | nn.Module  # zero outside training; or the module, if the original calls it
+    attention: Branch
+    expansion: tuple[
+        nn.Module, ...
+    ]  # one projection, or a gated MLP's two: the activated one, then its factor
+    activation: Callable[[Tensor], Tensor]
+    mlp: Branch
+    halved: bool = False  # the one projection gives a gated MLP's two side by side
+    inner: tuple[nn.Module, ...] = ()  # between the activation and the MLP's last projection
+    causal: bool = False
+    window: int | None = None  # how far to each side a query sees
+    rotary: str | None = None  # which of the model's tables of rotary positions it takes
+    checkpoint: Callable[..., Any] | None = None
+    config: Any = None  # transformers', which names the attention function
+    unsupported: str | None = None  # a variant that these words cannot describe
+
+
+class Adapter(NamedTuple):
+    """Where a family's layers lie, and the modules whose `forward` the encoder stands in for, by path."""
+
+    layers: str
+    layer_classes: Mapping[str, Any]  # from a layer, which is "". A tuple gives a choice of classes.
+    describe: Callable[[Any], Block]
+    outer_classes: Mapping[str, type[nn.Module]] = {}
+    final_norm: str | None = None
+    calls_layers: bool = True  # whether `layer(hidden, mask)` runs one layer alone
+
+
+def checkpoint_of(layer: Any) -> Callable[..., Any] | None:
+    """For a layer that follows transformers' `gradient_checkpointing_enable`."""
+    return layer._gradient_checkpointing_func if layer.gradient_checkpointing and layer.training else None

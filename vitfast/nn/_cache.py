@@ -1,0 +1,41 @@
+"""Keys and values that outlive a call, for decoding."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# (layer, k, v) -> (k, v), each (B,H,N,D): takes a layer's new keys and values, and puts earlier ones before them.
+Cache = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+_CALLS_OF_ROOM = 8  # how far ahead the buffer grows when it is full
+
+
+class KeyValueCache:
+    """Each call writes its tokens after the first `stored`. The caller then says how many of them stay."""
+
+    def __init__(self, layers: int) -> None:
+        self.layers, self.stored = layers, 0
+        self._buffer: Tensor | None = None  # (keys and values, layers, B, H, capacity, D)
+        self._recorded: dict[int, tuple[Tensor, Tensor]] = {}  # instead, while autograd keeps each step's
+
+    def __call__(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        stored, end = self.stored, self.stored + k.shape[2]
+        if torch.is_grad_enabled():
+            if stored:
+                past_k, past_v = self._recorded[layer]
+                k, v = torch.cat([past_k[:, :, :stored], k], 2), torch.cat([past_v[:, :, :stored], v], 2)
+            self._recorded[layer] = k, v
+            return k, v
+        keys, values = self.room_for(*k.shape, like=k)[:, layer, :, :, :end]
+        keys[:, :, stored:], values[:, :, stored:] = k, v
+        return keys, values
+
+    def room_for(self, batch: int, heads: int, count: int, width: int, like: Tensor) -> Tensor:
+        old, stored = self._buffer, self.stored
+        if old is None or old.shape[4] < stored + count:
+            capacity = stored + count * (_CALLS_OF_ROOM if stored else 1)
+            self._buffer = like.new_empty(2, self.layers, batch, heads, capacity, width)
+            if old is not None:
+                self._buffer[..., :stored, :] = old[..., :stored, :]
+        return self._buffer  # type: ignore[return-value]

@@ -1,0 +1,39 @@
+"""ViT's layout, which DeiT shares under other class names."""
+
+from types import ModuleType
+from typing import Any
+
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from vitfast.nn import Adapter, Block, Branch, Encoded, Fused, checkpoint_of, pool
+
+
+def vit_adapter(modeling: ModuleType, prefix: str) -> Adapter:
+    parts = {"": "Layer", "attention": "Attention", "mlp": "MLP"}
+    classes = {path: getattr(modeling, prefix + name) for path, name in parts.items()}
+    return Adapter("layers", classes, _describe, final_norm="layernorm")
+
+
+def _describe(layer: Any) -> Block:
+    attention, mlp = layer.attention, layer.mlp
+    return Block(
+        pre_norm=True,
+        qkv=(attention.q_proj, attention.k_proj, attention.v_proj),
+        head_width=attention.head_dim,
+        scale=attention.scaling,
+        attention_dropout=attention.attention_dropout if attention.training else 0.0,
+        attention=Branch(attention.o_proj, layer.layernorm_before, (layer.dropout,)),
+        expansion=(mlp.fc1,),
+        activation=mlp.activation_fn,
+        mlp=Branch(mlp.fc2, layer.layernorm_after, (layer.dropout,)),
+        checkpoint=checkpoint_of(layer),
+        config=attention.config,
+        unsupported="causal attention (is_causal)" if attention.is_causal else None,
+    )
+
+
+class LikeViT(Fused):
+    def _output(self: Any, encoded: Encoded) -> Any:
+        return BaseModelOutputWithPooling(
+            last_hidden_state=encoded.hidden, pooler_output=pool(self.pooler, encoded)
+        )
