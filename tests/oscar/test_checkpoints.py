@@ -1,7 +1,9 @@
 """Checkpoints, the config, the tokenizer and the optimizer, as Oscar's scripts use them."""
 
+import json
 import math
 import pickle
+import re
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ import transformers
 from tests.support.oscar import WIDTH, tiny_config, tiny_model
 from tests.support.twins import tiny_bert
 from vitfast import oscar
-from vitfast.io._checkpoints import load_complete
+from vitfast.io import load_complete
 
 WORDS, DECODER = "bert.embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"
 TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "cafe", "dog", "##s", "do", "not", "'", "s", "."]
@@ -57,11 +59,39 @@ def test_the_captioning_head_of_2020():
 
 def test_a_tied_decoder_wins_and_freezes_with_the_words():
     weights = tiny_model(oscar.BertForImageCaptioning).state_dict()
-    model, _ = load(oscar.BertForImageCaptioning, weights, tie_weights=True, freeze_embedding=True)
+    with pytest.warns(UserWarning, match="makes one overwrite the other"):
+        model, _ = load(oscar.BertForImageCaptioning, weights, tie_weights=True, freeze_embedding=True)
     assert torch.equal(model.get_parameter(WORDS), weights[DECODER])
     assert not model.get_parameter(DECODER).requires_grad
     model, _ = load(oscar.BertImgForPreTraining, weights, torchscript=True)
     assert model.get_parameter(DECODER) is not model.get_parameter(WORDS)
+
+
+@pytest.mark.parametrize("model_class", [oscar.BertForImageCaptioning, oscar.BertImgForPreTraining])
+def test_a_decoder_of_its_own_stays_apart_unless_the_config_ties_it(model_class):
+    weights = tiny_model(oscar.BertForImageCaptioning).state_dict()
+    model, _ = load(model_class, weights)
+    assert all(torch.equal(model.get_parameter(key), weights[key]) for key in (WORDS, DECODER))
+
+
+def test_hub_options_go_to_the_hub_and_into_no_file(tmp_path, monkeypatch):
+    tiny_model(oscar.BertImgModel).save_pretrained(hub := tmp_path / "hub")
+    (hub / "vocab.txt").write_text("\n".join(TOKENS))
+    older = json.loads((hub / "config.json").read_text()) | {"token": "hf_older"}
+    (hub / "config.json").write_text(json.dumps(older))
+    options, asked = {"token": "hf_secret", "revision": "v2", "local_files_only": True}, []
+
+    def cached_file(repository, name, **given):
+        asked.append(given)
+        return hub / name if (hub / name).exists() else None
+
+    monkeypatch.setattr("vitfast.oscar._files.cached_file", cached_file)
+    for kind in (oscar.BertImgModel, oscar.BertConfig, oscar.BertTokenizer):
+        asked.clear()
+        kind.from_pretrained("owner/name", **options).save_pretrained(out := tmp_path / kind.__name__)
+        assert asked
+        assert all(given.items() >= options.items() for given in asked)
+        assert not any(re.search(rb"hf_|revision|local_files", path.read_bytes()) for path in out.iterdir())
 
 
 def test_only_the_contrast_head_may_change_shape():

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from tests.support.oscar_files import detections, encoded, regions, write_json
-from vitfast.io._tsv import write_tsv
+from vitfast.io import write_tsv
 from vitfast.oscar._data.captions import CaptionFiles, read_captions, read_word_table
-from vitfast.oscar._data.corpus import Corpus
+from vitfast.oscar._data.corpus import open_corpus
 from vitfast.oscar._data.images import Images
 from vitfast.oscar._data.pickles import load_pickle
 from vitfast.oscar._data.questions import read_questions, read_statements
@@ -195,7 +195,7 @@ def test_a_corpus_of_several_sets_with_chunks_and_questions(tmp_path):
         "corpus: coco_googlecc\ncorpus_file: rows.tsv\nimage_label_path: {coco: tags, googlecc: tags}\n"
         "image_feature_path: {coco: coco, googlecc: cc, sbu: absent}\n"
     )
-    corpus = Corpus(tmp_path / "corpus.yaml", tmp_path / "store")
+    corpus = open_corpus(tmp_path / "corpus.yaml", tmp_path / "store")
     assert [corpus.names(corpus[row]) for row in range(3)] == [["cat", "hot dog"], ["sky"], ["two"]]
     assert torch.equal(corpus.image(corpus[1], []).features, regions(6))
     with pytest.raises(ValueError, match=r"rows.tsv, row 5: coco_5 and coco_6 are not of the same image"):

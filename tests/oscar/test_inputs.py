@@ -90,9 +90,9 @@ def test_pretraining_masks_15_percent_of_text_and_tags(tokenizer):
     assert (ids[chosen] == plain[chosen]).float().mean() == pytest.approx(0.1, abs=0.02)
 
 
-def split(kind, path, tokenizer, **options):
-    setup = Setup("any", Layout(8, 3))
-    return kind(path, "train", setup, Inputs(tokenizer, setup.layout), Options(**options))
+def split(kind, path, tokenizer, **layout):
+    setup = Setup("any", Layout(8, 3, **layout))
+    return kind(path, "train", setup, Inputs(tokenizer, setup.layout), Options())
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
+import torch
 
 from tests.support.oscar_files import SPLITS, caption, colour, regions, shape
-from vitfast.io._tsv import TsvFile
+from vitfast.io import TsvFile
 from vitfast.oscar._inputs import Image
 from vitfast.oscar._pipeline import Pipeline
 
@@ -31,6 +32,10 @@ def test_pretraining_then_fine_tuning(oscar):
     metrics = read("model/metrics.json")
     assert metrics["token_accuracy"] > 0.55  # 0.25 without the regions
     assert metrics["contrast_accuracy"] > 0.68  # 0.5 without them; a quarter of the swaps change no word
+    assert oscar("evaluate pretrain --model model --data val_corpus.yaml") == metrics
+    torch.save({image: [colour(image)] for image in HELD_OUT[:4]}, "colours.pt")
+    zero_shot = oscar("evaluate retrieval --model model --data colours.pt --labels predictions_gt.tsv")
+    assert zero_shot["image_to_text_R@1"] == zero_shot["text_to_image_R@1"] == 1  # 1 in 4 by chance
     data = "--train gqa_bal_qla_train.json --valid gqa_bal_qla_val.json --max-seq-length 8"
     oscar(f"finetune gqa --model model --out tuned {data} --steps 40 --batch-size 16 --lr 3e-3 --dropout 0")
     assert read("tuned/metrics.json")["accuracy"] > 0.5
@@ -56,6 +61,14 @@ def test_question_answering(oscar, task, file, best, fields):
     assert best * fmean(x == dict(zip(fields, y, strict=True)) for x, y in pairs) == pytest.approx(accuracy)
     found = Pipeline.load("model", "vqa").answer(["What colour?"] * 4, pictures(range(4)), top=2)
     assert [ranked[0][0] for ranked in found] == [colour(image) for image in range(4)]
+
+
+def test_the_text_only_baseline_learns_what_the_question_tells(oscar):
+    for path in [*Path().glob("*.pt"), *Path().glob("*.tsv")]:
+        path.unlink()
+    data = "--train gqa_bal_qla_train.json --max-seq-length 8 --max-img-seq-length 0 --no-tags"
+    oscar(f"finetune gqa {FRESH} {data} --steps 40 --batch-size 16 --lr 5e-3")
+    assert oscar("evaluate gqa --model model --data gqa_bal_qla_val.json") == {"accuracy": 0.25}
 
 
 def test_nlvr2(oscar):

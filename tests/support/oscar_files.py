@@ -7,7 +7,7 @@ import random
 
 import torch
 
-from vitfast.io._tsv import write_tsv
+from vitfast.io import write_tsv
 from vitfast.oscar import BertConfig
 
 COLOURS, SHAPES = ["red", "green", "blue", "pink"], ["cube", "ball", "ring", "star"]

@@ -77,6 +77,39 @@ def test_given_boxes(detector, photos):
     assert torch.equal(extractor(path).features, found.features)
 
 
+def test_another_detector_describes_the_boxes_of_an_extraction(detector, photos, tmp_path):
+    (other := random_detector(seed=1)).save_pretrained(tmp_path / "other")
+    extract(photos, detector, tmp_path / "first", "--layout", "retrieval")
+    options = "--boxes", (given := tmp_path / "first" / "predictions.tsv"), "--batch-size", 2
+    assert extract(photos, tmp_path / "other", tmp_path / "second", *options) == 0
+    extractor = RegionExtractor(other)
+    for (key, labels), (_, row) in zip(rows(given), rows(tmp_path / "second/test.feature.tsv"), strict=True):
+        boxes, record = [one["rect"] for one in json.loads(labels)["objects"]], json.loads(row)
+        expected = extractor(photos / f"{key}.png", boxes).features
+        torch.testing.assert_close(decode(record["features"], len(boxes)), expected, atol=1e-4, rtol=0)
+    assert extract(photos, tmp_path / "other", tmp_path / "second") == 1  # its own boxes are another result
+
+
+@pytest.mark.parametrize(
+    ("boxes", "message"),
+    [
+        ({"photo_001": [[1, 2, 30, 20]]}, ""),
+        ({"photo_001": []}, ""),
+        ({"photo_1": []}, "whose key is 'photo_001'"),
+        ({"photo_001": [[1, 2, 30]]}, "expected a list of boxes"),
+        ({"photo_001": [[20, 20, 10, 5]]}, "x1 <= x2"),
+        ({"photo_001": [[10, 20, 300, 200]]}, "is 60 x 40, so"),
+    ],
+)
+def test_boxes_in_json(detector, photos, tmp_path, capsys, boxes, message):
+    (path := tmp_path / "boxes.json").write_text(json.dumps(boxes))
+    assert extract(photos / "photo_001.png", detector, tmp_path, "--boxes", path) == bool(message)
+    assert message in capsys.readouterr().err
+    if not message:
+        ((_, found),) = rows(tmp_path / "test.label.tsv")
+        assert [one["rect"] for one in json.loads(found)] == list(map(pytest.approx, boxes["photo_001"]))
+
+
 def test_names_must_fit():
     model = random_detector()
     del model.label_map.classes[6]

@@ -57,7 +57,11 @@ def test_yaml(text, tmp_path):
         ({"MODEL.BACKBONE.CONV_BODY": "R-50-FPN"}, "R-152-C4"),
         ({"MODEL.RELATION_ON": True}, "must be False"),
         ({"INPUT.PIXEL_MEAN": (1, 2)}, "3 numbers"),
-        ({"INPUT.MIN_SIZE_TEST": 0}, "positive"),
+        ({"INPUT.MIN_SIZE_TEST": 0}, "from 1 to 8,192"),
+        ({"INPUT.MIN_SIZE_TRAIN": "(1, 1000000)"}, "from 1 to 8,192"),
+        ({"MODEL.RESNETS.NUM_GROUPS": 10**9}, "from 1 to 4,096"),
+        ({"MODEL.RPN.ANCHOR_SIZES": [8] * 1000}, "1 to 256 numbers"),
+        ({"MODEL.RPN.MIN_SIZE": "-" * 100_000 + "1"}, "must be a number"),
     ],
 )
 def test_a_bad_setting_is_named(overrides, message):
@@ -65,8 +69,11 @@ def test_a_bad_setting_is_named(overrides, message):
         load_config(None, overrides)
 
 
+NESTED_ALIASES = "MODEL: &a0 {}\n" + "".join(f"A{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(10))
+
+
 @pytest.mark.parametrize(
-    "text", ["", "- 1", "MODEL: [", "MODEL: 3", "MODEL: &a {RPN: *a}", '{"hidden_size": 8}']
+    "text", ["", "- 1", "MODEL: [", "MODEL: 3", "MODEL: &a {RPN: *a}", '{"hidden_size": 8}', NESTED_ALIASES]
 )
 def test_a_bad_settings_file_is_named(text, tmp_path):
     (path := tmp_path / "bad.yaml").write_text(text)
@@ -80,6 +87,15 @@ def assert_same(found, expected):
     assert found.attribute.feature_extractor is found.roi_heads.box.feature_extractor
     free = [[param.requires_grad for param in model.parameters()] for model in (found, expected)]
     assert free[0] == free[1]
+
+
+def test_hub_options_reach_the_download(detector, monkeypatch):
+    asked = {}
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda _, **given: asked.update(given) or detector
+    )
+    assert "secret" not in str(AttrRCNN.from_pretrained("owner/name", token="secret").cfg)
+    assert asked["token"] == "secret"
 
 
 def test_saving_and_loading(tmp_path):

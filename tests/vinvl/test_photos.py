@@ -133,6 +133,34 @@ def test_the_originals_checkpoints_get_filter_mode_1(models, detector, tmp_path)
     assert [mode(models / "vqa"), mode(original), mode(original, nms_filter=2)] == [2, 1, 2]
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_model_remembers_its_detector(vitfast, models, detector, photos, tmp_path):
+    """From one's own pictures, through a corpus and pre-training, to a match."""
+    settings = "--nms-filter", 1, "--set", "MODEL.ROI_HEADS.DETECTIONS_PER_IMG=3"
+    vitfast("extract", photos, "--detector", detector, "--out", tmp_path, *settings)
+    (captions := tmp_path / "captions.json").write_text(json.dumps({f"photo_00{i}": ["a"] for i in range(7)}))
+    corpus, model = tmp_path / "corpus.yaml", tmp_path / "model"
+    vitfast("oscar", "corpus", "--features", tmp_path, "--captions", captions, "--out", corpus)
+    start = "--model", models / "retrieval", "--steps", 1, "--batch-size", 2
+    vitfast("oscar", "pretrain", *start, "--train", corpus, "--out", model)
+
+    heads = Matcher(model, detector).extractor.model.cfg.MODEL.ROI_HEADS
+    assert (heads.NMS_FILTER, heads.DETECTIONS_PER_IMG) == (1, 3)
+    match = "match", photos / "photo_001.png", "a", "--model", model, "--detector"
+    vitfast(*match, shutil.copytree(detector, tmp_path / "moved"), "--dtype", "bfloat16")
+    random_detector(seed=1).save_pretrained(other := tmp_path / "other")
+    with pytest.warns(UserWarning, match="was trained with: it has other weights$"):
+        vitfast(*match, other)
+    with pytest.warns(UserWarning, match="was trained with: MODEL.ROI_HEADS.NMS_FILTER is 2, not 1$"):
+        vitfast(*match, detector, "--nms-filter", 2)
+
+    evaluate = "oscar", "evaluate", "retrieval", "--model", model, "--data", captions, "--features"
+    vitfast(*evaluate, tmp_path)
+    vitfast("extract", photos, "--detector", other, "--out", other, *settings)
+    with pytest.warns(UserWarning, match="the detector of these features differs"):
+        vitfast(*evaluate, other)
+
+
 def test_no_random_model_ever_answers(vitfast, models, detector, photos, tmp_path):
     def refusal(*options):
         output = vitfast("caption", photos, *options, status=1)

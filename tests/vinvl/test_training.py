@@ -16,10 +16,11 @@ from torchvision.models.resnet import Bottleneck, ResNet
 from examples.shapes import DETECTOR, draw_scenes
 from tests.support.detectors import random_detector
 from vitfast.cli import main
-from vitfast.vinvl import AttrRCNN, LabelMap, RegionExtractor, _start, load_config
+from vitfast.training import Run, Settings
+from vitfast.vinvl import AttrRCNN, BoxList, LabelMap, RegionExtractor, _start, load_config
 from vitfast.vinvl._coco import Aliases, open_annotated, read_coco
 from vitfast.vinvl._corpus import Augmented, Corpus, class_aware_repeats
-from vitfast.vinvl._evaluation import Evaluation
+from vitfast.vinvl._evaluation import Evaluation, Found
 from vitfast.vinvl._inputs import prepare
 from vitfast.vinvl._training import Detection
 
@@ -93,6 +94,7 @@ def test_class_aware_sampling_reaches_the_floor_and_repeats_nothing_needlessly(l
         ("annotations", {"category_id": 99}, "none of the categories has id 99"),
         ("annotations", {"image_id": 99}, "none of the images has id 99"),
         ("images", {"file_name": "gone.png"}, r"images\[0\]: there is no picture"),
+        ("images", {"width": 1e30}, "width must be a whole number from 1 to"),
         ("images", {"id": 1}, "id 1 comes twice"),
     ],
 )
@@ -155,19 +157,16 @@ def test_a_detector_learns_shapes_and_then_colours(scenes, tmp_path, capsys):
     assert vinvl("evaluate", *test, "--detector", first) == 0
     assert json.loads(capsys.readouterr().out) == pytest.approx(metrics, abs=1e-3)
     assert train(scenes, second, *adamw, "--steps", 200, "--detector", first, "--attributes") == 0
-    extractor = RegionExtractor(second)
-    assert extractor.model.cfg.MODEL.ROI_ATTRIBUTE_HEAD.LOSS_WEIGHT == 1.25
-    right = []
-    for photo in read_coco(*test):
-        found = extractor(photo.path, [(x, y, x + w, y + h) for _, (x, y, w, h), *_ in photo.instances])
-        right += [
-            next(iter(a)) == one.attributes[0]
-            for a, one in zip(found.attributes, photo.instances, strict=True)
-        ]
-    assert sum(right) > 0.6 * len(right)
+    assert AttrRCNN.from_pretrained(second).cfg.MODEL.ROI_ATTRIBUTE_HEAD.LOSS_WEIGHT == 1.25
+    capsys.readouterr()
+    assert vinvl("evaluate", *test, "--detector", second) == 0
+    scores = json.loads(capsys.readouterr().out)
+    assert "attribute_mAP" not in metrics
+    assert scores["attribute_mAP"] > 0.7  # about 0.35 by chance
+    assert scores["localisation_mAP50"] > 0.6
 
 
-def test_a_resumed_run_equals_an_unbroken_one(scenes, tmp_path, monkeypatch):
+def test_a_resumed_run_equals_an_unbroken_one(scenes, tmp_path, monkeypatch, capsys):
     options, step = ("--steps", 4, "--save-every", 2, "--device", "cpu"), Detection.step
 
     def interrupted(task, batches, run):
@@ -180,6 +179,11 @@ def test_a_resumed_run_equals_an_unbroken_one(scenes, tmp_path, monkeypatch):
         patch.setattr(Detection, "step", interrupted)
         assert train(scenes, tmp_path / "broken", *options) == 130
     assert train(scenes, tmp_path / "broken", *options, "--resume", "--set", "MODEL.RPN.NMS_THRESH=0.1") == 1
+    vinvl("merge", "--base", scenes / "train.json", scenes / "train", 1, "--out", other := tmp_path / "other")
+    names = LabelMap.read(other / "labelmap.json")
+    names._replace(classes=names.classes | {1: "renamed"}).write(other / "labelmap.json")
+    assert train(scenes, tmp_path / "broken", *options, "--resume", "--data", other) == 1
+    assert "--data has changed" in capsys.readouterr().err
     assert train(scenes, tmp_path / "broken", *options, "--resume") == 0
     weights = [load_file(tmp_path / name / "model.safetensors") for name in ("whole", "broken")]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
@@ -202,10 +206,48 @@ def test_scores_count_only_known_classes_and_forgive_crowds(photos, tmp_path):
     path = annotate(tmp_path / "a.json", ["Thing_1", "unicorn"], ["thing 2", crowd])
     evaluation = Evaluation(random_detector(), path, photos, Aliases())
     assert evaluation.unknown == ["unicorn"]
-    hit = {"image_id": 0, "category_id": 1, "bbox": [2, 3, 20, 30], "score": 0.5}
-    in_crowd = {"image_id": 1, "category_id": 1, "bbox": [35, 5, 9, 9], "score": 0.9}
-    assert evaluation.score([hit, in_crowd])["mAP"] == pytest.approx(0.5)
-    assert evaluation.score([])["mAP"] == 0
+
+    def scores(*pictures):
+        found = [
+            BoxList([one[0] for one in picture], (60, 50), "xywh").convert("xyxy") for picture in pictures
+        ]
+        for boxes, picture in zip(found, pictures, strict=True):
+            boxes.add_field("labels", torch.tensor([one[1] for one in picture]))
+            boxes.add_field("scores", torch.tensor([one[2] for one in picture]))
+        return evaluation.score([Found(*evaluation._records(*pair), None) for pair in enumerate(found)])
+
+    box, in_crowd = [2, 3, 20, 30], [35, 5, 9, 9]
+    found = scores([(box, 1, 0.5)], [(in_crowd, 1, 0.9)])
+    assert (found["mAP"], found["localisation_recall"]) == pytest.approx((1 / 2, 1 / 3))
+    found = scores([(box, 5, 0.9), (box, 6, 0.8)], [(box, 5, 0.7)])  # wrong names, and one box under two
+    assert (found["mAP"], found["localisation_mAP"]) == pytest.approx((0, 2 / 3), abs=0.01)
+    assert set(scores([], []).values()) == {0}
+
+
+def test_attributes_are_scored_on_the_true_boxes_that_have_any(photos, tmp_path):
+    model = random_detector({"MODEL.ROI_ATTRIBUTE_HEAD.POSTPROCESS_ATTRIBUTES_THRESHOLD": 0})
+    boxes = [[x, y, x + 14, y + 14] for x in (0, 7, 14) for y in (0, 15, 30)]
+    everything = {"MODEL.ROI_ATTRIBUTE_HEAD": {"MAX_NUM_ATTR_PER_IMG": 0, "MAX_NUM_ATTR_PER_OBJ": 20}}
+    described = RegionExtractor(model, overrides=everything)(photos / "photo_000.png", boxes).attributes
+    ranked = sorted(range(9), key=lambda index: -described[index]["trait 19"])
+    names = [["Trait_19"], ["odd"], [], ["trait 19"], *[["odd"]] * 5]  # so it is first and third
+    objects = [
+        ("yak", {"bbox": [*boxes[i][:2], 15, 15], "attributes": x})
+        for i, x in zip(ranked, names, strict=True)
+    ]
+    evaluation = Evaluation(model, annotate(tmp_path / "a.json", objects, []), photos, Aliases())
+    scores = evaluation(model, Run(Settings(device="cpu")))
+    assert scores["attribute_mAP"] == pytest.approx((1 + 2 / 3) / 2)
+    assert (evaluation.unknown_attributes, "mAP" in scores) == (["odd"], False)
+
+
+def test_absurd_sizes_are_refused_at_once(scenes, tmp_path, capsys):
+    wide = [f"MODEL.RESNETS.{name}=4096" for name in ("NUM_GROUPS", "WIDTH_PER_GROUP")]
+    assert train(scenes, tmp_path, "--set", *wide) == 1
+    assert train(scenes, tmp_path, "--batch-size", 10**6, "--set", "INPUT.MIN_SIZE_TRAIN=900") == 1
+    assert vinvl("merge", "--base", scenes / "train.json", scenes / "train", 10**30, "--out", tmp_path) == 1
+    advice = "lower the widths", "lower --batch-size", "from 1 to 1,000,000"
+    assert all(x in line for x, line in zip(advice, capsys.readouterr().err.splitlines(), strict=True))
 
 
 @torch.no_grad()

@@ -41,7 +41,7 @@ def add_extractor_options(parser: argparse.ArgumentParser, default_filter: str) 
 def extractor_options(args: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `RegionExtractor`. There is no default detector, since no official copy is online."""
     if args.detector is None:
-        from vitfast.vinvl._checkpoints import WHAT_TO_GET
+        from vitfast.vinvl import WHAT_TO_GET
 
         raise ValueError(f"--detector is missing. {WHAT_TO_GET}")
     options = {

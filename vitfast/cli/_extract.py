@@ -10,7 +10,8 @@ import torch
 from tqdm import tqdm
 
 from vitfast.cli._detector_options import add_extractor_options, extractor_options
-from vitfast.cli._options import positive, printable
+from vitfast.cli._options import printable
+from vitfast.io import BATCH, COUNT
 
 
 def add_command(commands: Any) -> None:
@@ -35,8 +36,12 @@ def add_command(commands: Any) -> None:
         default="stem",
         help="the path below the folder without its suffix (default), with it, or its last number",
     )
+    text = (
+        "describe these boxes and no others: a label file of an earlier extraction, or JSON of lists by key"
+    )
+    parser.add_argument("--boxes", type=Path, metavar="FILE", help=text)
     parser.add_argument("--draw", action="store_true", help="also save pictures with boxes, in DIR/drawn")
-    parser.add_argument("--batch-size", type=positive, help="(default: 8 on a GPU, 1 on a CPU)")
+    parser.add_argument("--batch-size", type=BATCH, help="(default: 8 on a GPU, 1 on a CPU)")
     parser.add_argument(
         "--shard", type=_shard, metavar="I/N", help="do part I of N, from 0 (default: torchrun's rank)"
     )
@@ -46,19 +51,17 @@ def add_command(commands: Any) -> None:
 
 def _shard(text: str) -> tuple[int, int]:
     rank, _, ranks = text.partition("/")
-    if not (rank.isdecimal() and ranks.isdecimal() and int(rank) < int(ranks)):
+    if not (rank.isdecimal() and ranks.isdecimal() and int(rank) < COUNT(ranks)):
         raise argparse.ArgumentTypeError(f"expected I/N with I from 0 to N - 1, not {text!r}")
     return int(rank), int(ranks)
 
 
 def run(args: argparse.Namespace) -> int:
-    from vitfast.vinvl import RegionExtractor
-    from vitfast.vinvl._extraction import Extraction, keyed_images
+    from vitfast.vinvl import Extraction, RegionExtractor, keyed_images
 
     options = extractor_options(args)
-    extraction = Extraction(
-        keyed_images(args.images, args.key, args.out), args.out, args.layout, args.name, args.captions
-    )
+    pictures = keyed_images(args.images, args.key, args.out)
+    extraction = Extraction(pictures, args.out, args.layout, args.name, args.captions, args.boxes)
     rank, ranks = args.shard or (int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
     if args.device == torch.device("cuda"):
         options["device"] = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"

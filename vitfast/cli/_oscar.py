@@ -4,11 +4,13 @@ import argparse
 import dataclasses
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
-from vitfast.cli._options import positive
+from vitfast.cli._options import add_fields_option, positive, printable
 from vitfast.cli._training import add_evaluation_options, add_training_options, settings_from
+from vitfast.io import BATCH, SHARE
 
 _TASKS = {
     "vqa": ("answer questions, with soft scores", "questions, such as train2014_qla_mrcnn.json"),
@@ -22,12 +24,18 @@ _CAPTIONING = "caption", "nocaps"
 _METRICS = "bleu", "meteor", "rouge", "cider", "spice"
 _DECODING = "num_beams", "length_penalty", "repetition_penalty", "min_constraints_to_satisfy"
 _FROM_RECIPE = dict.fromkeys(("steps", "epochs", "batch_size", "lr", "weight_decay", "warmup", "clip"))
+_NEEDED_BY = {
+    "scst": ("samples", "baseline", "cider_words"),
+    "valid": ("valid_features", "valid_labels"),
+    "extra_dataset_file": ("extra_loss_weight", "extra_textb_sample_mode"),
+}
 _SWITCH = argparse.BooleanOptionalAction
 
 
 def add_command(commands: Any) -> None:
     oscar = commands.add_parser("oscar", help="train and run OSCAR+ on region features")
     actions = oscar.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    _add_corpus(actions.add_parser("corpus", help="make a pre-training corpus from extracted features"))
     pretrain = actions.add_parser("pretrain", help="pre-train on (text, tags, image) triples")
     _add_training(pretrain, "pretrain", "a corpus yaml")
     for action, text, add in (
@@ -38,15 +46,31 @@ def add_command(commands: Any) -> None:
         tasks = actions.add_parser(action, help=text).add_subparsers(
             title="tasks", metavar="TASK", required=True
         )
+        if action == "evaluate":
+            add(tasks.add_parser("pretrain", help="the pre-training objectives"), "pretrain", "a corpus yaml")
         for task, (summary, data) in _TASKS.items():
             add(parser := tasks.add_parser(task, help=summary), task, data)
             if action == "predict":
                 parser.add_argument("--out", dest="predictions", type=Path, required=True, metavar="FILE")
+                if task in _CAPTIONING:
+                    text = "nocaps_val_image_info.json or the like, for the ids that the server takes"
+                    parser.add_argument("--image-info", type=Path, metavar="FILE", help=text)
             elif task in _CAPTIONING:
                 text = "default: all but spice, which downloads its parser"
                 parser.add_argument(
                     "--metrics", nargs="+", choices=_METRICS, default=_METRICS[:-1], help=text
                 )
+
+
+def _add_corpus(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    files: dict[str, Any] = {"type": Path, "nargs": "+", "default": [], "metavar": "FILE"}
+    add("--features", **files | {"metavar": "DIR"}, required=True, help="what `vitfast extract` wrote")
+    add("--captions", **files, help="JSON or a table, with an image_id and a caption in each row")
+    add("--questions", **files, help="a JSON list, with img_id, q and the answers an in each entry")
+    add("--answers", type=Path, metavar="FILE", help="ans2label, for questions that give answers by id")
+    add("--out", type=Path, required=True, metavar="FILE", help="the yaml to write, such as corpus.yaml")
+    parser.set_defaults(run=_corpus)
 
 
 def _add_training(parser: argparse.ArgumentParser, task: str, data: str) -> None:
@@ -59,19 +83,20 @@ def _add_training(parser: argparse.ArgumentParser, task: str, data: str) -> None
     add("--from-scratch", action="store_true", help="take only the config and the vocabulary of --model")
     add("--train", type=Path, required=True, metavar="FILE", help=data)
     add("--valid", type=Path, metavar="FILE", help="held-out data of the same kind, to evaluate on")
-    add("--eval-batch-size", type=positive, metavar="N", help="of each rank")
+    add("--eval-batch-size", type=BATCH, metavar="N", help="of each rank")
     add("--dropout", type=float, metavar="P", help="of the hidden states")
-    add(
-        "--set",
-        nargs="+",
-        action="extend",
-        type=_field,
-        default=[],
-        metavar="FIELD=VALUE",
-        help="of config.json",
-    )
+    add_fields_option(parser)
     add("--gradient-checkpointing", action="store_true", help="less memory, for a second forward pass")
-    if task in _CAPTIONING:
+    if task == "pretrain":
+        add = parser.add_argument_group("a second corpus").add_argument
+        add("--extra-dataset-file", type=Path, metavar="FILE", help="each step takes a batch of it too")
+        add("--extra-loss-weight", type=SHARE, metavar="W", help="the first corpus gets 1 - W (default: 0.5)")
+        add("--extra-textb-sample-mode", type=int, choices=range(3), help="(default: 1)")
+    elif task not in _CAPTIONING:
+        files: dict[str, Any] = {"type": Path, "nargs": "+", "metavar": "FILE"}
+        add("--valid-features", **files, help="those of --valid (default: --features)")
+        add("--valid-labels", **files, help="those of --valid (default: beside its features, or --labels)")
+    else:
         add = parser.add_argument_group("self-critical training").add_argument
         add("--scst", action="store_true", help="go on from a captioning model, with CIDEr-D as the reward")
         add("--samples", type=positive, metavar="N", help="for each image (default: 5)")
@@ -96,12 +121,15 @@ def _add_task(parser: argparse.ArgumentParser, task: str) -> None:
     number: dict[str, Any] = {"type": positive, "metavar": "N"}
     file: dict[str, Any] = {"type": Path, "metavar": "FILE"}
     add("--max-seq-length", **number, help="tokens of text and tags")
-    add("--max-img-seq-length", **number, help="regions")
+    add("--max-img-seq-length", type=int, metavar="N", help="regions; 0 with --no-tags leaves only the text")
+    add("--tags", dest="use_tags", action=_SWITCH, help="give the model the detected objects' names")
     if task == "pretrain":
         add("--data-dir", type=Path, metavar="DIR", help="where feature paths start (default: at the yaml)")
         add("--texta-false-prob", type=float, metavar="P", help="share with another text (default: 0.25)")
+        text = "wrong tags are another image's: 0 text or tags, 1 tags or answer (default), 2 an answer"
+        add("--textb-sample-mode", type=int, choices=range(3), help=text)
         return
-    add("--tags", dest="use_tags", action=_SWITCH, help="give the model the detected objects' names")
+    add("--coco-tags", action=_SWITCH, help="keep only the tags that are among COCO's 80 names")
     if task not in _CAPTIONING:
         add("--features", nargs="+", **file, help="feature files, or folders that hold one")
         add("--labels", nargs="+", **file, help="detections, for images whose tags are not in the data")
@@ -125,31 +153,36 @@ def _add_task(parser: argparse.ArgumentParser, task: str) -> None:
         add("--min-constraints-to-satisfy", type=int, choices=range(4), default=2, help="(default: 2)")
 
 
-def _field(text: str) -> tuple[str, Any]:
-    name, equals, value = (part.strip() for part in text.partition("="))
-    if not equals:
-        raise argparse.ArgumentTypeError(f"expected FIELD=VALUE, not {text!r}")
-    try:
-        return name, json.loads(value.lower())
-    except ValueError:
-        return name, value
-
-
 def _given(args: argparse.Namespace, kind: Any) -> dict[str, Any]:
     names = (field.name for field in dataclasses.fields(kind))
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
 def _choices(args: argparse.Namespace) -> tuple[dict[str, Any], Any]:
-    from vitfast.oscar._inputs import Layout
-    from vitfast.oscar._tasks.split import Options
+    from vitfast.oscar import Layout, Options
 
+    for needed, names in _NEEDED_BY.items():
+        for name in names:
+            if getattr(args, name, None) is not None and not getattr(args, needed):
+                warnings.warn(f"--{name} does nothing without --{needed}".replace("_", "-"), stacklevel=1)
     decoding = {name: getattr(args, name) for name in _DECODING if hasattr(args, name)}
     return _given(args, Layout), Options(**_given(args, Options), decoding=decoding)
 
 
+def _corpus(args: argparse.Namespace) -> None:
+    from vitfast.oscar import make_corpus
+
+    counts = make_corpus(args.features, args.captions, args.questions, args.answers, args.out)
+    print(
+        "{captions} captions and {questions} questions about {images} images in".format(**counts),
+        printable(args.out),
+    )
+    if counts["left out"]:
+        print(f"{counts['left out']} left out, for an empty text, no answer or an unreadable picture")
+
+
 def _train(args: argparse.Namespace) -> None:
-    from vitfast.oscar._tasks.commands import Start, fit, recipe_for
+    from vitfast.oscar import Start, fit, recipe_for
 
     layout, options = _choices(args)
     recipe = recipe_for(args.task, args.model, options.scst).training
@@ -163,8 +196,7 @@ def _train(args: argparse.Namespace) -> None:
 
 
 def _infer(args: argparse.Namespace) -> None:
-    from vitfast.oscar._recipes import RECIPES
-    from vitfast.oscar._tasks.commands import infer
+    from vitfast.oscar import RECIPES, infer
 
     layout, options = _choices(args)
     settings = settings_from(args, batch_size=RECIPES[args.task].eval_batch_size)

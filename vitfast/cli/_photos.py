@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from vitfast.cli._detector_options import add_extractor_options, extractor_options
 from vitfast.cli._options import positive, printable
-from vitfast.io._images import find_images, open_image
+from vitfast.io import find_images, open_image
 
 _WHERE_FROM = {
     "caption": "michelecafagna26/vinvl-base-image-captioning is a community copy of the released one",
@@ -42,12 +42,12 @@ def add_command(commands: Any) -> None:
             "--model", metavar="NAME", help="a fine-tuned OSCAR+: a folder or Hugging Face name"
         )
         parser.add_argument("--json", action="store_true", help="print one JSON list")
-        add_extractor_options(parser, "1 for such a checkpoint, else 2")
+        add_extractor_options(parser, "as the model's training features")
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
     if args.model is None:
-        from vitfast.vinvl._checkpoints import WHAT_TO_GET
+        from vitfast.vinvl import WHAT_TO_GET
 
         raise ValueError(
             f"--model is missing. It is the folder or Hugging Face name of an OSCAR+ checkpoint, such as "

@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ import torch
 from vitfast.cli._detector_options import add_set_option
 from vitfast.cli._options import add_device_options, positive, printable
 from vitfast.cli._training import add_training_options, settings_from
+from vitfast.io import WORKERS
 
 _SCALES = {"INPUT.MIN_SIZE_TRAIN": (400, 500, 600, 700), "INPUT.MAX_SIZE_TRAIN": 1000}
 _ATTRIBUTE_LOSS_WEIGHT = 1.25
@@ -20,7 +23,7 @@ def add_command(commands: Any) -> None:
     actions = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _add_merge(actions.add_parser("merge", help="build a corpus and vocabulary from COCO-format files"))
     _add_train(actions.add_parser("train", help="detection pre-training, or attribute fine-tuning"))
-    _add_evaluate(actions.add_parser("evaluate", help="mean average precision on a COCO-format file"))
+    _add_evaluate(actions.add_parser("evaluate", help="score detection, localisation and attributes"))
 
 
 def _add_aliases(parser: argparse.ArgumentParser) -> None:
@@ -53,15 +56,15 @@ def _add_merge(parser: argparse.ArgumentParser) -> None:
 
 
 def _merge(args: argparse.Namespace) -> None:
-    from vitfast.vinvl._coco import Aliases
-    from vitfast.vinvl._corpus import Source, merge
+    from vitfast.vinvl import COPIES, Aliases, Source, merge
 
     sources = []
     for sampled, group in ((False, [args.base, *args.add]), (True, args.add_sampled)):
         for annotations, images, copies in group:
-            if not copies.isdecimal() or int(copies) < 1:
-                raise ValueError(f"the copies of {annotations} must be a whole number from 1, not {copies!r}")
-            sources.append(Source(annotations, images, int(copies), sampled))
+            count = COPIES.check(
+                f"the copies of {annotations}", int(copies) if copies.isdecimal() else copies
+            )
+            sources.append(Source(annotations, images, count, sampled))
     summary = merge(sources, args.out, Aliases(args.aliases), args.min_instances, args.sample_to)
     for source in summary["sources"]:
         counts = "{pictures} pictures, {examples} examples an epoch, {new_classes} new classes"
@@ -94,14 +97,10 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
 
 
 def _train(args: argparse.Namespace) -> None:
-    from vitfast.training import train
-    from vitfast.vinvl import _start, load_config
-    from vitfast.vinvl._coco import Aliases
-    from vitfast.vinvl._corpus import Corpus
-    from vitfast.vinvl._evaluation import Evaluation
-    from vitfast.vinvl._training import Detection
+    from vitfast import vinvl
+    from vitfast.training import fingerprint, train
 
-    settings, corpus = settings_from(args), Corpus(args.data)
+    settings, corpus = settings_from(args), vinvl.Corpus(args.data)
     if args.attributes and not corpus.label_map.attributes:
         raise ValueError(
             f"--attributes: the base source of {args.data} has no attributes that are common enough"
@@ -112,18 +111,20 @@ def _train(args: argparse.Namespace) -> None:
     if args.attributes and not args.settings:
         overrides["MODEL.ROI_ATTRIBUTE_HEAD.LOSS_WEIGHT"] = _ATTRIBUTE_LOSS_WEIGHT
     overrides |= dict(args.set)
-    cfg = load_config(args.settings, None if args.settings else _SCALES)
+    cfg = vinvl.load_config(args.settings, None if args.settings else _SCALES)
     torch.manual_seed(settings.seed)
     if args.detector:
-        model = _start.from_detector(args.detector, overrides, corpus.label_map)
+        model = vinvl.from_detector(args.detector, overrides, corpus.label_map)
+        moved_on = Path(args.detector).resolve() == Path(args.out).resolve()
+        start = None if moved_on else fingerprint(model.backbone)
     elif args.backbone.lower() == "none":  # and so nothing worth freezing
-        model = _start.new_detector(
-            cfg, {"MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 0} | overrides, corpus.label_map
-        )
+        overrides = {"MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 0} | overrides
+        model, start = vinvl.new_detector(cfg, overrides, corpus.label_map), fingerprint(None)
     else:
-        model = _start.from_imagenet(args.backbone, cfg, overrides, corpus.label_map)
-    evaluation = Evaluation(model, args.val[0], args.val[1], Aliases(args.aliases)) if args.val else None
-    train(Detection(model, corpus, evaluation, args.optimizer == "adamw"), settings)
+        model = vinvl.from_imagenet(args.backbone, cfg, overrides, corpus.label_map)
+        start = fingerprint(model.backbone)
+    evaluation = args.val and _evaluation(model, *args.val, args.aliases, {})
+    train(vinvl.Detection(model, corpus, evaluation, args.optimizer == "adamw", start), settings)
 
 
 def _add_evaluate(parser: argparse.ArgumentParser) -> None:
@@ -135,7 +136,7 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     _add_aliases(parser)
     add_set_option(parser)
     parser.add_argument(
-        "--workers", type=int, default=0, metavar="N", help="data-loading processes of each rank"
+        "--workers", type=WORKERS, default=0, metavar="N", help="data-loading processes of each rank"
     )
     add_device_options(parser)
     parser.set_defaults(run=_evaluate)
@@ -144,18 +145,22 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
 def _evaluate(args: argparse.Namespace) -> None:
     from vitfast.training import Run, Settings
     from vitfast.vinvl import AttrRCNN
-    from vitfast.vinvl._coco import Aliases
-    from vitfast.vinvl._evaluation import Evaluation
 
     run = Run(Settings(device=args.device, workers=args.workers))
     model = AttrRCNN.from_pretrained(args.detector, dict(args.set)).to(run.device)._freeze(args.dtype)
-    evaluation = Evaluation(model, args.annotations, args.images, Aliases(args.aliases), dict(args.set))
-    if (unknown := evaluation.unknown) and run.rank == 0:
-        listed = printable(", ".join(unknown[:5]))
-        print(
-            f"vitfast: {len(unknown)} classes that the detector lacks are not scored: {listed}",
-            file=sys.stderr,
-        )
-    metrics = evaluation(model, run)
+    metrics = _evaluation(model, args.annotations, args.images, args.aliases, dict(args.set))(model, run)
     if run.rank == 0:
         print(json.dumps(metrics, indent=2))
+
+
+def _evaluation(model: Any, annotations: str, images: str, aliases: str | None, overrides: Any) -> Any:
+    from vitfast.vinvl import Aliases, Evaluation
+
+    evaluation = Evaluation(model, annotations, images, Aliases(aliases), overrides)
+    for names, fate in (
+        (evaluation.unknown, "classes that the detector lacks count only for localisation (see --aliases)"),
+        (evaluation.unknown_attributes, "attributes that the detector lacks are not scored"),
+    ):
+        if names and os.environ.get("RANK", "0") == "0":
+            print(f"vitfast: {len(names)} {fate}: {printable(', '.join(names[:5]))}", file=sys.stderr)
+    return evaluation

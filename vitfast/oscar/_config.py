@@ -7,9 +7,8 @@ from typing import Any, ClassVar, Self
 
 from transformers.activations import ACT2FN
 
-from vitfast.io._checkpoints import staged_folder
-from vitfast.io._text import read_json
-from vitfast.oscar._files import PathLike, require_file
+from vitfast.io import CLASSES, MODEL_LIMITS, SHARE, Range, check_model_size, read_settings, staged_folder
+from vitfast.oscar._files import PathLike, require_file, without_hub_options
 
 CONFIG_NAME = "config.json"
 
@@ -31,52 +30,97 @@ _DEFAULTS = {  # the first eleven in the order of the original's positional argu
     "output_hidden_states": False,
     "torchscript": False,
 }
-_COUNTS = (
-    "vocab_size hidden_size num_hidden_layers num_attention_heads intermediate_size max_position_embeddings "
-    "type_vocab_size num_labels img_feature_dim num_choice cls_hidden_scale num_contrast_classes"
-)
-_SHARES = (
-    "hidden_dropout_prob attention_probs_dropout_prob initializer_range layer_norm_eps label_smoothing "
-    "drop_worst_ratio"
-)
+LIMITS = {
+    **{name: MODEL_LIMITS[name] for name in ("vocab_size", *_DEFAULTS) if name in MODEL_LIMITS},
+    "num_labels": CLASSES,
+    "img_feature_dim": Range(1, 2**16),
+    "num_choice": Range(1, 256),
+    "cls_hidden_scale": Range(1, 64),
+    "num_contrast_classes": Range(1, 256),
+    "label_smoothing": SHARE,
+    "drop_worst_ratio": SHARE,
+    "drop_worst_after": Range(0, 1e18),
+}
+FIELDS = {  # all that a model reads
+    *_DEFAULTS,
+    *LIMITS,
+    *("img_feature_type", "use_img_layernorm", "img_layer_norm_eps"),
+    *("loss_type", "classifier", "tie_weights", "freeze_embedding"),
+}
 
 
 class BertConfig:
-    """BERT's settings, and whatever other fields a file or a script gives it. docs/oscar.md lists them."""
+    """BERT's settings, and whatever other fields a file or a script gives it. docs/oscar.md lists them.
+
+    Args:
+        vocab_size_or_config_json_file: the size of the vocabulary, or a config.json to start from.
+        args: `hidden_size`, `num_hidden_layers` and so on, in the original's order.
+        fields: any other field. Options of the hub, such as `token`, are never kept.
+    """
 
     pretrained_config_archive_map: ClassVar[dict[str, str]] = {}  # scripts list its keys in their help
 
     def __init__(self, vocab_size_or_config_json_file: int | PathLike = 30522, *args: Any, **fields: Any):
         source = vocab_size_or_config_json_file
-        stored = read_json(source) if isinstance(source, (str, os.PathLike)) else {"vocab_size": source}
-        vars(self).update({"vocab_size": 30522, **_DEFAULTS}, **stored)
-        vars(self).update(zip(_DEFAULTS, args, strict=False), **fields)
+        is_file = isinstance(source, (str, os.PathLike))
+        stored = read_settings(source, "json") if is_file else {"vocab_size": source}  # type: ignore[arg-type]
+        if not isinstance(stored, dict):
+            raise ValueError(f"{source}: expected a JSON object")
+        given = dict(zip(_DEFAULTS, args, strict=False), **fields)
+        vars(self).update(without_hub_options({"vocab_size": 30522, **_DEFAULTS, **stored, **given}))
 
     @classmethod
     def from_pretrained(cls, name: PathLike, cache_dir: PathLike | None = None, **fields: Any) -> Self:
-        """From a folder, a file or a Hugging Face name. `fields` replace the stored ones."""
-        return cls(require_file(name, CONFIG_NAME, cache_dir=cache_dir), **fields)
+        """Read a stored config.
+
+        Args:
+            name: a folder, a file or a Hugging Face name.
+            cache_dir: where downloads are kept.
+            fields: replace the stored ones. `token`, `revision`, `local_files_only`, `force_download`,
+                `proxies` and `subfolder` go to the hub instead.
+        """
+        return cls(require_file(name, CONFIG_NAME, cache_dir=cache_dir, **fields), **fields)
 
     @classmethod
     def from_json_file(cls, json_file: PathLike) -> Self:
+        """Read a config.json.
+
+        Args:
+            json_file: its path.
+        """
         return cls(json_file)
 
     @classmethod
     def from_dict(cls, json_object: dict[str, Any]) -> Self:
+        """The inverse of `to_dict`.
+
+        Args:
+            json_object: the fields by name.
+        """
         return cls(**json_object)
 
     def to_dict(self) -> dict[str, Any]:
-        return copy.deepcopy(vars(self))
+        return copy.deepcopy(without_hub_options(vars(self)))
 
     def to_json_string(self) -> str:
-        return json.dumps(vars(self), indent=2, sort_keys=True) + "\n"
+        return json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n"
 
     def to_json_file(self, json_file_path: PathLike) -> None:
+        """Write the fields as JSON.
+
+        Args:
+            json_file_path: the file to write.
+        """
         folder, name = os.path.split(json_file_path)
         with staged_folder(folder) as stage:
             (stage / name).write_text(self.to_json_string())
 
     def save_pretrained(self, save_directory: PathLike) -> None:
+        """Write config.json.
+
+        Args:
+            save_directory: the folder, which is made if need be.
+        """
         self.to_json_file(os.path.join(save_directory, CONFIG_NAME))
 
     def __getattr__(self, name: str) -> Any:
@@ -91,14 +135,14 @@ class BertConfig:
 
 def check_config(config: Any) -> None:
     """The fields that are there have usable values. A file or a flag may have given them any."""
-    for names, usable, expected in (
-        (_COUNTS, lambda x: isinstance(x, int) and x > 0, "a whole number above 0"),
-        (_SHARES, lambda x: isinstance(x, (int, float)) and 0 <= x <= 1, "a number from 0 to 1"),
-        ("hidden_act", lambda x: isinstance(x, str) and x in ACT2FN, "an activation, such as gelu"),
-    ):
-        for name in names.split():
-            if hasattr(config, name) and not usable(value := getattr(config, name)):
-                raise ValueError(f"config.{name} must be {expected}, not {value!r}")
+    sizes = {name: getattr(config, name) for name in LIMITS if hasattr(config, name)}
+    for name, value in sizes.items():
+        LIMITS[name].check(f"config.{name}", value)
+    check_model_size(sizes)
+    if not (isinstance(name := getattr(config, "hidden_act", "gelu"), str) and name in ACT2FN):
+        raise ValueError(f"config.hidden_act must be an activation, such as gelu, not {name!r}")
+    if (eps := getattr(config, "img_layer_norm_eps", None)) is not None:
+        SHARE.check("config.img_layer_norm_eps", eps)
 
 
 def required(config: Any, name: str, purpose: str) -> Any:

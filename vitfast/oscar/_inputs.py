@@ -7,18 +7,21 @@ caption:  [CLS] caption [SEP] pad... | tags [SEP] pad... | regions pad...
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from vitfast.io import TOKENS, Range, limits_of
+from vitfast.oscar._coco_names import is_coco_name
 from vitfast.oscar._losses import IGNORED
 from vitfast.oscar._tokenizer import BertTokenizer
 
 Example = dict[str, Tensor]
 
 MASK_TYPES = ("CLR", "CL", "CR", "LR")  # which of Caption, Labels and Regions see each other
+POLLUTED_SHARE = 0.5  # of the triples in pre-training
 _MASKED_SHARE, _MOST_MASKED_IN_CAPTION = 0.15, 3
 
 
@@ -34,18 +37,20 @@ class Image(NamedTuple):
 class Layout:
     """Lengths and switches, under the names of the original's flags."""
 
-    max_seq_length: int  # text and tags, with their [CLS] and [SEP]s
-    max_img_seq_length: int
-    max_seq_a_length: int = 0  # captioning: the caption's part of max_seq_length in training
-    max_gen_length: int = 20
+    max_seq_length: Annotated[int, Range(3, TOKENS.most)]  # text and tags, with their [CLS] and [SEP]s
+    max_img_seq_length: Annotated[int, Range(0, 4096)]
+    max_seq_a_length: Annotated[int, Range(0, TOKENS.most)] = 0  # a caption's part of the text in training
+    max_gen_length: Annotated[int, Range(2, 4096)] = 20
     use_tags: bool = True
     use_pair: bool = True  # NLVR2: a sequence for each image
     att_mask_type: str = "CLR"
+    coco_tags: bool = False  # keep only the tags that are among COCO's names
+    texta_false_prob: Annotated[float, Range(0, POLLUTED_SHARE)] = 0.25
+    textb_sample_mode: Annotated[int, Range(0, 2)] = 1
 
     def __post_init__(self) -> None:
-        for name, least in {"max_seq_length": 3, "max_img_seq_length": 1, "max_gen_length": 2}.items():
-            if getattr(self, name) < least:
-                raise ValueError(f"{name} must be at least {least}, not {getattr(self, name)}")
+        for name, allowed in limits_of(Layout).items():
+            allowed.check(name, getattr(self, name))
         if self.max_seq_a_length and not 2 < self.max_seq_a_length <= self.max_seq_length - self.use_tags:
             raise ValueError(
                 f"max_seq_a_length is {self.max_seq_a_length}, but must be above 2 and leave room for the "
@@ -120,7 +125,8 @@ class Inputs:
         return {**example, "masked_pos": torch.ones_like(example["input_ids"])}
 
     def tag_ids(self, names: Sequence[str]) -> list[int]:
-        return self.tokenizer.encode(" ".join(names)) if self.layout.use_tags else []
+        kept = filter(is_coco_name, names) if self.layout.coco_tags else names
+        return self.tokenizer.encode(" ".join(kept)) if self.layout.use_tags else []
 
     def first_segment(self, text: str, room: int) -> list[int]:
         return self._enclosed(self.tokenizer.encode(text)[: room - 2])

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from vitfast.io._checkpoints import load_complete
+from vitfast.io import load_complete
 from vitfast.nn import pool
 from vitfast.oscar._classifiers import ImageBertForSequenceClassification
 from vitfast.oscar._config import BertConfig
 from vitfast.oscar._decoding.machine import MachineBuilder, choose_constraints
 from vitfast.oscar._files import PathLike, find_file
 from vitfast.oscar._inputs import Example, Image, Inputs
+from vitfast.oscar._pretrained import read_weights
 from vitfast.oscar._recipes import RECIPES
 from vitfast.oscar._setup import ANSWER_FILES, Setup, read_answers
 from vitfast.oscar._tokenizer import BertTokenizer
@@ -37,15 +38,21 @@ class Pipeline:
 
         Args:
             task: a key of `RECIPES`. "vqa" and "gqa" take each other's models, as "caption" and "nocaps" do.
+                "retrieval" also takes a pre-trained model, and matches with its contrastive head.
             answers: an ans2label file, for a checkpoint that holds none.
             layout: changes to the stored `Layout`.
         """
-        setup = Setup.for_inference(checkpoint, task).with_layout(**layout)
+        setup, config = Setup.for_inference(checkpoint, task), BertConfig.from_pretrained(checkpoint)
+        weights = read_weights(checkpoint)
+        heads = {name.partition(".")[0] for name in weights}
+        if task == "retrieval" and "classifier" not in heads and "cls.seq_relationship.weight" in weights:
+            setup = Setup.for_inference(checkpoint, "pretrain")
+        setup = setup.with_layout(**layout)
         if task in ANSWER_FILES and setup.answers is None:
             if (answers := answers or find_file(checkpoint, *ANSWER_FILES.values())) is None:
                 raise ValueError(f"{checkpoint} holds no answers: give its {ANSWER_FILES[task]} as --answers")
             setup = dataclasses.replace(setup, answers=read_answers(answers))
-        model = load_complete(model_class(setup), checkpoint, config=BertConfig.from_pretrained(checkpoint))
+        model = load_complete(model_class(setup), checkpoint, config=config, state_dict=weights)
         return cls(model, BertTokenizer.from_pretrained(checkpoint, setup.do_lower_case), setup)
 
     def save(self, folder: Path) -> None:
@@ -163,9 +170,16 @@ class Matcher:
                 for captions in batches:
                     hidden = torch.cat([captions, context.expand(len(captions), -1, -1)], dim=1)
                     pooled = pool(model.bert.pooler, model.bert.encoder(hidden, mask, rows="first"))
-                    logits = model.classifier(pooled).float()
-                    odds.append(logits[:, -1] - logits[:, :-1].sum(dim=1))
+                    odds.append(self._log_odds(pooled))
         return torch.cat(odds).cpu()[self._order]
+
+    def _log_odds(self, pooled: Tensor) -> Tensor:
+        model = self._pipeline.model
+        if self._pipeline.setup.task == "pretrain":  # class 0 is the matched triple
+            logits = model.cls.seq_relationship(pooled).float()
+            return logits[:, 0] - logits[:, 1:].logsumexp(dim=1)
+        logits = model.classifier(pooled).float()
+        return logits[:, -1] - logits[:, :-1].sum(dim=1)
 
     def _embed_tags(self, ids: list[int], start: int) -> Tensor:
         rows = [ids, [1] * len(ids), list(range(start, start + len(ids)))]  # with their types and positions
@@ -184,6 +198,8 @@ def _check_fit(config: Any, tokenizer: BertTokenizer, setup: Setup) -> None:
         raise ValueError(f"the tokenizer has {len(tokenizer)} tokens, but the model only {config.vocab_size}")
     if layout.max_seq_length > limit:
         raise ValueError(f"max_seq_length is {layout.max_seq_length}, but the model has {limit} positions")
+    if layout.max_seq_a_length and layout.max_gen_length > limit:
+        raise ValueError(f"max_gen_length is {layout.max_gen_length}, but the model has {limit} positions")
     if setup.answers is not None and len(setup.answers) != config.num_labels:
         raise ValueError(f"there are {len(setup.answers)} answers, but the model has {config.num_labels}")
     if setup.task in ("retrieval", "nlvr2") and config.num_labels > 2:

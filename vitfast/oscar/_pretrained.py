@@ -4,6 +4,7 @@ import functools
 import logging
 import pickle
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.models.bert.modeling_bert import BertLayer
 
-from vitfast.io._checkpoints import staged_folder
+from vitfast.io import staged_folder
 from vitfast.oscar._config import BertConfig, check_config
-from vitfast.oscar._files import PathLike, require_file
+from vitfast.oscar._files import HUB_OPTIONS, PathLike, require_file
 
 WEIGHTS_NAME, ORIGINAL_WEIGHTS_NAME = "model.safetensors", "pytorch_model.bin"
 
@@ -49,7 +50,11 @@ class Pretrained(nn.Module):
         self.config = config
 
     def init_weights(self, module: nn.Module) -> None:
-        """For `model.apply`."""
+        """Give a layer fresh weights, as in `model.apply(model.init_weights)`.
+
+        Args:
+            module: the layer. Its children are left alone.
+        """
         if isinstance(module, (nn.Linear, nn.Embedding)):
             nn.init.normal_(module.weight, std=self.config.initializer_range)
         elif isinstance(module, nn.LayerNorm):
@@ -79,23 +84,41 @@ class Pretrained(nn.Module):
         output_loading_info: bool = False,
         **fields: Any,
     ) -> Any:
-        """The model in eval mode, from a folder or a Hugging Face name. `fields` are set on the config."""
+        """The model in eval mode. A warning names the weights that the checkpoint leaves random.
+
+        Args:
+            pretrained_model_name_or_path: a folder or a Hugging Face name, of OSCAR+ or of plain BERT.
+            config: replaces the stored one.
+            state_dict: replaces the stored weights.
+            cache_dir: where downloads are kept.
+            from_tf: must be false.
+            output_loading_info: also return a dict with `missing_keys` and `unexpected_keys`.
+            fields: set on the config. `token`, `revision`, `local_files_only`, `force_download`, `proxies`
+                and `subfolder` go to the hub instead.
+        """
         name = pretrained_model_name_or_path
+        hub = {option: fields.pop(option) for option in HUB_OPTIONS if option in fields} | {
+            "cache_dir": cache_dir
+        }
         if from_tf:
             raise ValueError("from_tf: TensorFlow checkpoints are not read; convert this one to PyTorch")
-        config = BertConfig.from_pretrained(name, cache_dir) if config is None else config
+        config = BertConfig.from_pretrained(name, **hub) if config is None else config
         for field, value in fields.items():
             setattr(config, field, value)
-        if state_dict is None:
-            state_dict = read_weights(name, cache_dir)
+        stored = read_weights(name, **hub) if state_dict is None else _todays_names(state_dict)
         model = cls(config)
-        report = model._load(_todays_names(state_dict), name)
+        report = model._load(stored, name)
         if missing := report["missing_keys"]:
             logger.warning("%s leaves these weights of %s random: %s", name, cls.__name__, ", ".join(missing))
         return (model.eval(), report) if output_loading_info else model.eval()
 
     def save_pretrained(self, save_directory: PathLike, safe_serialization: bool = True) -> None:
-        """`safe_serialization=False` writes pytorch_model.bin, the only form that the original reads."""
+        """Write config.json and the weights, whole or not at all.
+
+        Args:
+            save_directory: the folder, which is made if need be.
+            safe_serialization: False writes pytorch_model.bin, the only form that the original reads.
+        """
         weights = {key: value.detach().to("cpu", copy=True) for key, value in self.state_dict().items()}
         with staged_folder(save_directory) as stage:
             self.config.save_pretrained(stage)
@@ -120,16 +143,36 @@ class Pretrained(nn.Module):
                     f"but the config asks for {tuple(own[key].shape)}"
                 )
             del stored[key]
-        # A tied decoder comes after the word embeddings, so its values win, as in the original.
+        apart = _DECODER in own and has_own_decoder(stored)
+        if apart and getattr(self.config, "tie_weights", False):
+            apart = False  # the decoder is loaded after the word embeddings, so it wins, as in the original
+            warnings.warn(
+                f"{name} has a decoder that differs from its word embeddings, and tie_weights makes one "
+                "overwrite the other. Set tie_weights=false to keep both",
+                stacklevel=3,
+            )
+        elif apart:
+            decoder = self.get_submodule(_DECODER.removesuffix(".weight"))
+            decoder.weight = own[_DECODER] = nn.Parameter(own[_DECODER].detach().clone())
         missing, unexpected = self.load_state_dict(stored, strict=False)
-        self.tie_weights()
+        if not apart:
+            self.tie_weights()
         loaded = {id(own[key]) for key in own.keys() & stored.keys()}
         missing = [key for key in missing if id(own[key]) not in loaded]
         return {"missing_keys": missing, "unexpected_keys": unexpected, "error_msgs": []}
 
 
-def read_weights(name: PathLike, cache_dir: PathLike | None = None) -> dict[str, Tensor]:
-    path = require_file(name, WEIGHTS_NAME, ORIGINAL_WEIGHTS_NAME, cache_dir=cache_dir)
+def has_own_decoder(weights: Mapping[str, Tensor]) -> bool:
+    return {_DECODER, _WORDS} <= weights.keys() and not torch.equal(weights[_DECODER], weights[_WORDS])
+
+
+def weights_file(name: PathLike, **hub: Any) -> Path:
+    return require_file(name, WEIGHTS_NAME, ORIGINAL_WEIGHTS_NAME, **hub)
+
+
+def read_weights(name: PathLike, **hub: Any) -> dict[str, Tensor]:
+    """Under today's names."""
+    path = weights_file(name, **hub)
     try:
         weights = (
             load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
@@ -138,7 +181,7 @@ def read_weights(name: PathLike, cache_dir: PathLike | None = None) -> dict[str,
         raise ValueError(f"{path} is damaged, or holds more than weights") from error
     if not isinstance(weights, Mapping) or not all(isinstance(value, Tensor) for value in weights.values()):
         raise ValueError(f"{path} holds no state dict")
-    return dict(weights)
+    return _todays_names(weights)
 
 
 def _todays_names(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

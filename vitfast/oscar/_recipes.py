@@ -17,6 +17,7 @@ class Recipe(NamedTuple):
     training: dict[str, Any]  # fields of `Settings`; a fine-tuning batch is that of one rank
     eval_batch_size: int
     large: dict[str, Any]  # what a large model changes in `config` and `training`
+    constant_rate: bool = False  # after the warm-up, instead of a linear decay
 
     def sized(self, config: Any) -> "Recipe":
         check_config(config)
@@ -106,5 +107,5 @@ SELF_CRITICAL = {
     "caption": RECIPES["caption"]._replace(
         training=_tuning(16, 3e-6, 75), large={"batch_size": 6, "lr": 8e-7, "epochs": 25}
     ),
-    "nocaps": RECIPES["nocaps"]._replace(training=_tuning(14, 5e-6, 50)),
+    "nocaps": RECIPES["nocaps"]._replace(training=_tuning(14, 5e-6, 50), constant_rate=True),
 }

@@ -1,4 +1,4 @@
-"""What inference needs besides the weights: the task, its layout and its answers."""
+"""What inference needs besides the weights: the task, its layout, its answers and its detector."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from vitfast.io._text import read_json, write_json
+from vitfast.io import read_json, write_json
 from vitfast.oscar._data.pickles import load_pickle
+from vitfast.oscar._data.source import FeatureSource
 from vitfast.oscar._files import PathLike, find_file
 from vitfast.oscar._inputs import Layout
 from vitfast.oscar._recipes import RECIPES
@@ -16,7 +17,7 @@ SETUP_NAME, FORMAT, VERSION = "vitfast_task.json", "vitfast-oscar-task", 1
 ANSWER_FILES = {"vqa": "trainval_ans2label.pkl", "gqa": "trainval_testdev_all_ans2label.pkl"}
 
 _SAME_MODEL = {"nocaps": "caption", "gqa": "vqa"}
-_ORIGINAL_FLAGS = {"add_od_labels": "use_tags", "use_label_seq": "use_tags"}
+_ORIGINAL_FLAGS = {"add_od_labels": "use_tags", "use_label_seq": "use_tags", "use_b": "use_tags"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Setup:
     layout: Layout
     answers: Mapping[str, int] | None = None  # text to the id that question files use, in the logits' order
     do_lower_case: bool | None = None  # None leaves it to the tokenizer's files
+    detector: FeatureSource | None = None  # of the training features, if that is known
 
     @classmethod
     def stored(cls, checkpoint: PathLike) -> Self | None:
@@ -37,20 +39,27 @@ class Setup:
                 f"{path} is not version {VERSION} of the {FORMAT} format, which this vitfast reads"
             )
         try:
-            return cls(fields["task"], Layout(**fields["layout"]), fields["answers"])
-        except (KeyError, TypeError) as error:
+            if fields["task"] not in RECIPES:
+                raise ValueError(f"there is no task {fields['task']!r:.40}")
+            answers, source = fields["answers"] and dict(fields["answers"]), fields.get("detector")
+            source = source and FeatureSource(source["weights"], dict(source["settings"]))
+            return cls(fields["task"], Layout(**fields["layout"]), answers, detector=source)
+        except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged ({error})") from error
 
     @classmethod
     def for_inference(cls, checkpoint: PathLike, task: str) -> Self:
         """The checkpoint's own, or for one of the original's, its training_args.bin over the recipe."""
         if (stored := cls.stored(checkpoint)) is not None:
-            if not stored.serves(task):
+            if not stored.serves(task) and (stored.task, task) != ("pretrain", "retrieval"):  # zero-shot
                 raise ValueError(f"{checkpoint} was trained for {stored.task}, not for {task}")
             return stored
         path = find_file(checkpoint, "training_args.bin")
         flags = {} if path is None else getattr(load_pickle(path), "__dict__", {})
-        return cls(task, _original_layout(task, flags), do_lower_case=flags.get("do_lower_case"))
+        try:
+            return cls(task, _original_layout(task, flags), do_lower_case=flags.get("do_lower_case"))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{path}: {error}") from error
 
     def serves(self, task: str) -> bool:
         return _SAME_MODEL.get(self.task, self.task) == _SAME_MODEL.get(task, task)
@@ -59,11 +68,12 @@ class Setup:
         given = {name: value for name, value in changes.items() if value is not None}
         return dataclasses.replace(self, layout=dataclasses.replace(self.layout, **given))
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"task": self.task, "layout": dataclasses.asdict(self.layout), "answers": self.answers}
-
     def save(self, folder: Path) -> None:
-        write_json(folder / SETUP_NAME, {"format": FORMAT, "version": VERSION, **self.to_dict()})
+        fields = {"task": self.task, "layout": dataclasses.asdict(self.layout), "answers": self.answers}
+        detector = self.detector and self.detector._asdict()
+        write_json(
+            folder / SETUP_NAME, {"format": FORMAT, "version": VERSION, **fields, "detector": detector}
+        )
 
 
 def read_answers(path: PathLike) -> dict[str, int]:
@@ -81,6 +91,7 @@ def _original_layout(task: str, flags: dict[str, Any]) -> Layout:
     layout = RECIPES[task].layout
     names = ["max_seq_length", "max_img_seq_length", "att_mask_type", "use_pair", "add_od_labels"]
     names += ["max_seq_a_length"] if layout.max_seq_a_length else ["use_label_seq"] if task == "nlvr2" else []
+    names += ["texta_false_prob", "textb_sample_mode", "use_b"] if task == "pretrain" else []
     found = {_ORIGINAL_FLAGS.get(name, name): flags[name] for name in names if flags.get(name) is not None}
     if flags.get("scst") and {"max_seq_length", "max_seq_a_length", "max_gen_length"} <= flags.keys():
         found["max_seq_length"] += (

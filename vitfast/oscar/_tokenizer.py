@@ -6,9 +6,8 @@ from typing import Any, Self
 
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from vitfast.io._checkpoints import staged_folder
-from vitfast.io._text import read_json, read_text, write_json
-from vitfast.oscar._files import PathLike, find_file, require_file
+from vitfast.io import read_json, read_text, staged_folder, whole_characters, write_json
+from vitfast.oscar._files import HUB_OPTIONS, PathLike, find_file, require_file
 
 _SPECIAL = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
 _CLEAN_UPS = {  # applied in order
@@ -22,14 +21,22 @@ _CLEAN_UPS = {  # applied in order
 
 
 class BertTokenizer:
-    """`vocab_file` is a vocab.txt, with a token on each line, or a tokenizer.json of transformers."""
+    """BERT's WordPiece tokenizer, as Oscar's scripts call it.
+
+    Args:
+        vocab_file: a vocab.txt, with a token on each line, or a tokenizer.json of transformers.
+        do_lower_case: lower the text's case and strip its accents.
+    """
 
     unk_token, sep_token, pad_token, cls_token, mask_token = _SPECIAL.values()
 
     def __init__(self, vocab_file: PathLike, do_lower_case: bool = True) -> None:
         if Path(vocab_file).suffix == ".json":
-            vocab = read_json(vocab_file)["model"]["vocab"]
-            tokens = sorted(vocab, key=vocab.get)
+            try:
+                vocab = read_json(vocab_file)["model"]["vocab"]
+                tokens = sorted(vocab, key=vocab.get)
+            except (KeyError, TypeError, AttributeError) as error:
+                raise ValueError(f"{vocab_file} holds no WordPiece vocabulary") from error
         else:
             tokens = read_text(vocab_file).removesuffix("\n").split("\n")
         self.do_lower_case = do_lower_case
@@ -49,15 +56,24 @@ class BertTokenizer:
 
     @classmethod
     def from_pretrained(
-        cls, name: PathLike, do_lower_case: bool | None = None, cache_dir: PathLike | None = None
+        cls, name: PathLike, do_lower_case: bool | None = None, cache_dir: PathLike | None = None, **hub: Any
     ) -> Self:
-        """From a folder, a vocabulary file or a Hugging Face name."""
+        """Read a stored tokenizer.
+
+        Args:
+            name: a folder, a vocabulary file or a Hugging Face name.
+            do_lower_case: by default as tokenizer_config.json says, or else true.
+            cache_dir: where downloads are kept.
+            hub: `token`, `revision`, `local_files_only`, `force_download`, `proxies` or `subfolder`.
+        """
+        if unknown := hub.keys() - HUB_OPTIONS:
+            raise TypeError(f"from_pretrained takes no {', '.join(sorted(unknown))}")
 
         def beside(file: str) -> dict[str, Any]:
-            found = None if Path(name).is_file() else find_file(name, file, cache_dir=cache_dir)
+            found = None if Path(name).is_file() else find_file(name, file, cache_dir=cache_dir, **hub)
             return {} if found is None else read_json(found)
 
-        vocab_file = require_file(name, "vocab.txt", "tokenizer.json", cache_dir=cache_dir)
+        vocab_file = require_file(name, "vocab.txt", "tokenizer.json", cache_dir=cache_dir, **hub)
         if do_lower_case is None:
             do_lower_case = beside("tokenizer_config.json").get("do_lower_case", True)
         tokenizer, added = cls(vocab_file, do_lower_case), beside("added_tokens.json")
@@ -93,7 +109,7 @@ class BertTokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The pieces' ids, with no [CLS] or [SEP] around them."""
-        return self._backend.encode(text).ids
+        return self._backend.encode(whole_characters(text)).ids
 
     def tokenize(self, text: str) -> list[str]:
         return self.convert_ids_to_tokens(self.encode(text))

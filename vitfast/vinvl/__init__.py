@@ -1,11 +1,17 @@
 """The VinVL object and attribute detector, which makes the region features that OSCAR+ reads."""
 
 from vitfast.vinvl._boxes import BoxList
-from vitfast.vinvl._checkpoints import LabelMap
+from vitfast.vinvl._checkpoints import WHAT_TO_GET, LabelMap
+from vitfast.vinvl._coco import Aliases
 from vitfast.vinvl._config import load_config
+from vitfast.vinvl._corpus import COPIES, Corpus, Source, merge
+from vitfast.vinvl._evaluation import Evaluation
+from vitfast.vinvl._extraction import Extraction, keyed_images
 from vitfast.vinvl._extractor import RegionExtractor, Regions
 from vitfast.vinvl._model import AttrRCNN
 from vitfast.vinvl._photos import Answerer, Captioner, Matcher, Scored
+from vitfast.vinvl._start import from_detector, from_imagenet, new_detector
+from vitfast.vinvl._training import Detection
 
 __all__ = [
     "Answerer",

@@ -12,8 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from vitfast.io._checkpoints import staged_folder
-from vitfast.io._text import read_json
+from vitfast.io import read_json, staged_folder, whole_characters
 from vitfast.vinvl._config import Config, load_config
 
 VERSION = 1
@@ -26,28 +25,45 @@ BOX_STAGE, ATTRIBUTE_STAGE = "roi_heads.box.feature_extractor.", "attribute.feat
 
 
 class LabelMap(NamedTuple):
-    """Names by id. Id 0 is the background, or no attribute."""
+    """Names by id. Id 0 is the background, or no attribute.
+
+    Args:
+        classes: from 1 to the number of classes.
+        attributes: likewise, or empty.
+    """
 
     classes: dict[int, str]
     attributes: dict[int, str]
 
     @classmethod
     def read(cls, path: Path) -> "LabelMap":
+        """Read the original's JSON.
+
+        Args:
+            path: a file with `label_to_idx`, and maybe `attribute_to_idx`.
+        """
         tree = read_json(path)
         try:
             tables = tree["label_to_idx"], tree.get("attribute_to_idx", {})
-            return cls(*({int(i): name for name, i in table.items() if int(i)} for table in tables))
+            return cls(
+                *({int(i): whole_characters(name) for name, i in table.items() if int(i)} for table in tables)
+            )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"{path}: expected label_to_idx, which gives each class name its id") from error
 
     def write(self, path: Path) -> None:
+        """The inverse of `read`.
+
+        Args:
+            path: the file to write.
+        """
         tree: dict[str, Any] = {}
         for kind, names in zip(("label", "attribute"), self, strict=True):
             tree |= {f"{kind}_to_idx": {name: i for i, name in names.items()}, f"idx_to_{kind}": names}
         path.write_text(json.dumps(tree, indent=1) + "\n")
 
 
-def local_copy(name: str | os.PathLike[str], patterns: list[str], advice: str) -> Path:
+def local_copy(name: str | os.PathLike[str], patterns: list[str], advice: str, **hub: Any) -> Path:
     """`name` if it exists here, or else the matching files of that Hugging Face repository."""
     if (path := Path(name)).exists():
         return path
@@ -56,7 +72,7 @@ def local_copy(name: str | os.PathLike[str], patterns: list[str], advice: str) -
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=patterns, **hub))
     except (OSError, ValueError) as error:
         raise OSError(
             f"{name} is no folder, and did not download ({type(error).__name__}). {advice}"
@@ -75,9 +91,9 @@ def only_file(folder: Path, *patterns: str) -> Path | None:
 
 
 def find(
-    name: str | os.PathLike[str], overrides: Mapping[str, Any] | None
+    name: str | os.PathLike[str], overrides: Mapping[str, Any] | None, **hub: Any
 ) -> tuple[Config, Path, LabelMap | None]:
-    path = local_copy(name, ["*.safetensors", "*.pth", "*.json", "*.yaml"], WHAT_TO_GET)
+    path = local_copy(name, ["*.safetensors", "*.pth", "*.json", "*.yaml"], WHAT_TO_GET, **hub)
     folder = path if path.is_dir() else path.parent
     weights = only_file(folder, "model.safetensors", "*.pth") if path.is_dir() else path
     if weights is None:

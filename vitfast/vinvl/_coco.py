@@ -1,7 +1,6 @@
 """Annotation files in COCO's format, and the table of aliases that joins their class names."""
 
 import csv
-import math
 import os
 import re
 from collections import defaultdict
@@ -11,11 +10,12 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from vitfast.io._images import open_image
-from vitfast.io._tables import read_lines
-from vitfast.io._text import read_json
+from vitfast.io import Range, open_image, read_json, read_lines, whole_characters
 
 PathLike = str | os.PathLike[str]
+
+_PARTS = ("categories", "images", "annotations")
+_SIDE, _COORDINATE = Range(1, 10**6), Range(-1e7, 1e7)
 
 
 class Instance(NamedTuple):
@@ -24,6 +24,11 @@ class Instance(NamedTuple):
     attributes: tuple[str, ...]
     crowd: bool
     area: float
+
+    @property
+    def described(self) -> bool:
+        """Attributes are seldom annotated in full, so a box with none says nothing about them."""
+        return bool(self.attributes) and not self.crowd
 
 
 @dataclass
@@ -34,7 +39,7 @@ class Photo:
 
 
 def plain_name(name: object) -> str:
-    return " ".join(str(name).casefold().replace("_", " ").split())
+    return " ".join(whole_characters(str(name)).casefold().replace("_", " ").split())
 
 
 class Aliases:
@@ -66,7 +71,7 @@ def read_coco(path: PathLike, images: PathLike) -> list[Photo]:
         raise ValueError(f"{path}: expected COCO's format, with the lists {', '.join(_PARTS)}")
     tables: dict[str, dict[str, Any]] = defaultdict(dict)
     for part in ("attributes", *_PARTS):
-        for number, record in enumerate(tree.get(part) or []):
+        for number, record in enumerate(records if isinstance(records := tree.get(part), list) else []):
             try:
                 if part == "annotations":
                     _find(tables, "images", record["image_id"]).instances.append(_instance(record, tables))
@@ -82,9 +87,6 @@ def read_coco(path: PathLike, images: PathLike) -> list[Photo]:
     return list(tables["images"].values())
 
 
-_PARTS = ("categories", "images", "annotations")
-
-
 def _find(tables: dict[str, dict[str, Any]], part: str, key: object) -> Any:
     if str(key) not in tables[part]:
         raise ValueError(f"none of the {part} has id {key}")
@@ -95,14 +97,13 @@ def _photo(record: dict[str, Any], images: PathLike) -> Photo:
     path = Path(images, record["file_name"].replace("\\", "/"))
     if not path.is_file():
         raise ValueError(f"there is no picture {path}")
-    if min(size := (int(record["width"]), int(record["height"]))) < 1:
-        raise ValueError(f"its width and height are {size}")
-    return Photo(path, size)
+    width, height = (_SIDE.check(side, int(record[side])) for side in ("width", "height"))
+    return Photo(path, (width, height))
 
 
 def _instance(record: dict[str, Any], tables: dict[str, dict[str, Any]]) -> Instance:
     bbox = tuple(map(float, record["bbox"])) if isinstance(record["bbox"], list) else ()
-    if len(bbox) != 4 or not all(map(math.isfinite, bbox)):
+    if len(bbox) != 4 or not all(x in _COORDINATE for x in bbox):
         raise ValueError(f"bbox must be [x, y, width, height], not {record['bbox']!r:.80}")
     listed = record.get("attributes", record.get("attribute_ids"))
     listed = [listed] if isinstance(listed, str) else listed if isinstance(listed, list) else []

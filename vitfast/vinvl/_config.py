@@ -3,15 +3,12 @@
 import ast
 import copy
 import difflib
-import json
-import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from vitfast.io import CLASSES, PIXELS, SHARE, Range, read_settings
 from vitfast.ops import CONVENTIONS
 
 BLOCKS = {"R-50-C4": (3, 4, 6), "R-101-C4": (3, 4, 23), "R-152-C4": (3, 8, 36)}
@@ -110,6 +107,33 @@ X152C4 = {
     "INPUT.PIXEL_MEAN": (103.530, 116.280, 123.675),
 }
 
+GIVEN_BOXES = {"MODEL.RPN.FORCE_BOXES": True, "MODEL.ROI_BOX_HEAD.FORCE_BOXES": True}
+
+REGIONS = Range(1, 10**5)  # of one picture
+LIMITS = {  # of every number in `_DEFAULTS`, by the last part of its key
+    name: allowed
+    for allowed, names in {
+        SHARE: "FG_IOU_THRESHOLD BG_IOU_THRESHOLD POSITIVE_FRACTION NMS NMS_THRESH SCORE_THRESH "
+        "POSTPROCESS_ATTRIBUTES_THRESHOLD HORIZONTAL_FLIP_PROB_TRAIN",
+        PIXELS: "MIN_SIZE_TRAIN MAX_SIZE_TRAIN MIN_SIZE_TEST MAX_SIZE_TEST",
+        REGIONS: "BATCH_SIZE_PER_IMAGE POST_NMS_TOP_N_TRAIN POST_NMS_TOP_N_TEST DETECTIONS_PER_IMG",
+        CLASSES: "NUM_CLASSES NUM_ATTRIBUTES MAX_NUM_ATTR_PER_OBJ",
+        Range(1, 10**7): "PRE_NMS_TOP_N_TRAIN PRE_NMS_TOP_N_TEST",
+        Range(0, 10**7): "MIN_DETECTIONS_PER_IMG MAX_NUM_ATTR_PER_IMG",
+        Range(
+            1, 4096
+        ): "NUM_GROUPS WIDTH_PER_GROUP STEM_OUT_CHANNELS RES2_OUT_CHANNELS CLS_EMD_DIM ATTR_EMD_DIM",
+        Range(1, 64): "RES5_DILATION POOLER_RESOLUTION",
+        Range(0, 64): "FREEZE_CONV_BODY_AT POOLER_SAMPLING_RATIO NMS_FILTER",
+        Range(0, 1024): "SIZE_DIVISIBILITY",
+        Range(1e-3, 1e5): "ANCHOR_SIZES BBOX_REG_WEIGHTS PIXEL_STD",
+        Range(0.01, 100.0): "ASPECT_RATIOS",
+        Range(0, 1e5): "MIN_SIZE LOSS_WEIGHT PIXEL_MEAN",
+        Range(-1e9, 1e9): "STRADDLE_THRESH",
+    }.items()
+    for name in names.split()
+}
+
 # Other values of these keys select networks that are not built here.
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "MODEL.META_ARCHITECTURE": ("AttrRCNN", "GeneralizedRCNN"),
@@ -130,13 +154,8 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "TEST.OUTPUT_ATTRIBUTE_FEATURE": (False,),
 }
 _SCRIPT_KEYS = ("MODEL.WEIGHT", "MODEL.DEVICE", "SOLVER.", "TEST.", "DATA", "OUTPUT_DIR")
-_SHARES = ("THRESHOLD", "NMS_THRESH", "SCORE_THRESH", "FRACTION", ".NMS", "PROB_TRAIN")
-_MAY_BE_ZERO = (
-    *("_AT", ".MIN_SIZE", "MIN_DETECTIONS_PER_IMG", "NMS_FILTER", "SAMPLING_RATIO"),
-    *("ATTR_PER_IMG", "LOSS_WEIGHT", "PIXEL_MEAN", "DIVISIBILITY"),
-)
 _LENGTHS = {"MODEL.ROI_HEADS.BBOX_REG_WEIGHTS": 4, "INPUT.PIXEL_MEAN": 3, "INPUT.PIXEL_STD": 3}
-_MOST_KEYS = 10_000  # yaml's aliases let a small file nest without end
+_LONGEST_LIST = 256
 
 
 class Config(dict[str, Any]):
@@ -163,13 +182,12 @@ def load_config(
     """
     if path is None:
         return make_config(X152C4, overrides)
+    tree = read_settings(path, "json" if Path(path).suffix.lower() == ".json" else "yaml")
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-        tree = json.loads(text) if text.lstrip().startswith("{") else yaml.safe_load(text.expandtabs(4))
         if not isinstance(tree, dict) or "MODEL" not in {str(key).upper() for key in tree}:
             raise ValueError("expected a detector's settings, with a MODEL section")
         cfg = make_config(tree)
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
+    except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
     return make_config(cfg, overrides)
 
@@ -208,12 +226,7 @@ def _flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
             key = prefix + str(name).strip().upper()
             yield from leaves(value, key + ".") if isinstance(value, Mapping) else [(key, value)]
 
-    flat = {}
-    for count, (key, value) in enumerate(leaves(tree, "")):
-        if count == _MOST_KEYS:
-            raise ValueError(f"more than {_MOST_KEYS} settings")
-        flat[key] = value
-    return flat
+    return dict(leaves(tree, ""))
 
 
 def _parsed(value: Any) -> Any:
@@ -221,7 +234,7 @@ def _parsed(value: Any) -> Any:
     if isinstance(value, str):
         try:
             value = ast.literal_eval(value.strip())
-        except (ValueError, SyntaxError):
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):  # the parser's own depth
             return {"true": True, "false": False}.get(value.strip().lower(), value)
     return tuple(value) if isinstance(value, list) else value
 
@@ -229,8 +242,9 @@ def _parsed(value: Any) -> Any:
 def _checked(key: str, value: Any, default: Any) -> Any:
     if isinstance(default, tuple):
         values = value if isinstance(value, tuple) else (value,)
-        if not values or len(values) != _LENGTHS.get(key, len(values)):
-            raise ValueError(f"{key} must hold {_LENGTHS.get(key, 'some')} numbers, not {value!r}")
+        if not 0 < len(values) == _LENGTHS.get(key, len(values)) <= _LONGEST_LIST:
+            wanted = _LENGTHS.get(key, f"1 to {_LONGEST_LIST}")
+            raise ValueError(f"{key} must hold {wanted} numbers, not {value!r:.80}")
         return tuple(_checked(key, item, default[0]) for item in values)
     kinds, wanted = {
         bool: ((bool,), "True or False"),
@@ -239,15 +253,8 @@ def _checked(key: str, value: Any, default: Any) -> Any:
         str: ((str,), "text"),
     }[type(default)]
     if type(value) not in kinds:
-        raise ValueError(f"{key} must be {wanted}, not {value!r}")
-    if isinstance(value, (bool, str)) or key.endswith("STRADDLE_THRESH"):
-        return value
-    if key.endswith(_SHARES):
-        if not 0 <= value <= 1:
-            raise ValueError(f"{key} must be from 0 to 1, not {value}")
-    elif not 0 <= value < math.inf or (value == 0 and not key.endswith(_MAY_BE_ZERO)):
-        raise ValueError(f"{key} must be finite and positive, not {value}")
-    return value
+        raise ValueError(f"{key} must be {wanted}, not {value!r:.80}")
+    return value if isinstance(value, (bool, str)) else LIMITS[key.rpartition(".")[2]].check(key, value)
 
 
 def _refuse_misspelling(key: str, defaults: Mapping[str, Any]) -> None:

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vitfast.io._checkpoints import staged_folder
-from vitfast.io._text import read_json
-from vitfast.io._tsv import TsvFile, write_tsv
+from vitfast.io import Range, TsvFile, parse_json, read_json, staged_folder, write_tsv
+from vitfast.training import fingerprint
 from vitfast.vinvl._boxes import BoxList
 from vitfast.vinvl._checkpoints import LabelMap
 from vitfast.vinvl._coco import Aliases, Instance, PathLike, Photo, open_annotated, read_coco
@@ -21,7 +20,11 @@ from vitfast.vinvl._config import Config
 from vitfast.vinvl._inputs import prepare, resized
 
 VERSION = 1
+COPIES, EXAMPLES = Range(1, 10**6), Range(1, 10**9)  # of a source; of an epoch
+
 _MOST_ATTRIBUTES = 16  # of one box
+_FIELDS = "path", "size", "boxes", "labels", "attributes"
+_FINGERPRINTED_ROWS = 1000
 
 
 class Source(NamedTuple):
@@ -60,6 +63,7 @@ def merge(
                 | {"examples": int(times.sum()), "new_classes": len(classes) - known}
             )
             repeats.extend(times.tolist())
+            EXAMPLES.check("with these copies and --sample-to, the examples of an epoch", sum(repeats))
             for photo, own in zip(photos, labels, strict=True):
                 yield index, json.dumps(_record(photo, own, attributes))
 
@@ -136,7 +140,11 @@ class Corpus:
             LabelMap.read(Path(folder, "labelmap.json")),
             TsvFile(Path(folder, "corpus.tsv")),
         )
-        self._ends = np.cumsum(summary["repeats"])
+        repeats = summary.get("repeats")
+        if not (isinstance(repeats, list) and all(type(x) is int and x > 0 for x in repeats)):
+            raise ValueError(f"{path}: expected repeats, with a whole number above 0 for each picture")
+        EXAMPLES.check(f"{path}: the sum of its repeats", sum(repeats))
+        self._ends = np.cumsum(repeats)
         if len(self._ends) != len(self._rows):
             raise ValueError(
                 f"{path} counts {len(self._ends)} pictures, but corpus.tsv has {len(self._rows)}"
@@ -146,12 +154,18 @@ class Corpus:
         return int(self._ends[-1])
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        row = int(self._ends.searchsorted(index, "right"))
-        fields = self._rows[row]
-        try:
-            return json.loads(fields[-1])
-        except ValueError as error:
-            raise ValueError(f"{self._rows.where(row)}: not JSON ({error})") from error
+        return self._record(int(self._ends.searchsorted(index, "right")))
+
+    def fingerprint(self) -> str:
+        """Without the pictures' paths, so that a run resumes on a corpus that was merged again elsewhere."""
+        rows = range(0, len(self._rows), max(1, len(self._rows) // _FINGERPRINTED_ROWS))
+        return fingerprint(self.label_map, self._ends, (self._record(row) | {"path": ""} for row in rows))
+
+    def _record(self, row: int) -> dict[str, Any]:
+        record = parse_json(self._rows[row][-1], self._rows.where(row))
+        if not (isinstance(record, dict) and record.keys() >= {*_FIELDS}):
+            raise ValueError(f"{self._rows.where(row)}: expected {', '.join(_FIELDS)}")
+        return record
 
 
 class Augmented:

@@ -19,11 +19,10 @@ import yaml
 from filelock import FileLock
 from tqdm import tqdm
 
-from vitfast.io._checkpoints import staged_folder
-from vitfast.io._images import find_images
-from vitfast.io._text import read_json
-from vitfast.io._tsv import write_tsv
+from vitfast.io import find_images, read_json, staged_folder, write_tsv
+from vitfast.training import fingerprint
 from vitfast.vinvl._extractor import RegionExtractor, Regions
+from vitfast.vinvl._given_boxes import read_boxes
 from vitfast.vinvl._journal import Entry, Journal
 
 VERSION = 1
@@ -59,12 +58,14 @@ class Extraction:
     layout: str  # "caption" or "retrieval"
     name: str
     captions: Path | None = None  # for the yaml file to name
+    boxes: Path | None = None  # to describe, in place of the detector's own
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w.+-]*", self.name):
             raise ValueError(f"--name must be letters, digits and _.+- alone, not {self.name!r}")
         if self.captions is not None and not (self.layout == "caption" and self.captions.is_file()):
             raise ValueError(f"--captions {self.captions}: must be a file, and goes with the caption layout")
+        self._boxes = None if self.boxes is None else read_boxes(self.boxes, self.pictures)
         if self.layout == "retrieval":
             self.name = "features"
         self._manifest, self._work = (
@@ -86,7 +87,8 @@ class Extraction:
         pictures = list(self.pictures.items())
         share = range(rank, len(pictures), ranks)
         left = [number for number in share if number not in self._journal.entries]
-        results = extractor.stream(pictures[number][1] for number in left)
+        boxes = None if self._boxes is None else [self._boxes[pictures[number][0]] for number in left]
+        results = extractor.stream((pictures[number][1] for number in left), boxes)
         interval = 0.1 if sys.stderr.isatty() else 30
         progress = tqdm(
             left,
@@ -117,19 +119,16 @@ class Extraction:
 
     def _plan(self, extractor: RegionExtractor) -> dict[str, Any]:
         """What must not change between the first row and the last."""
-        model = extractor.model
         listing = [(key, path.stat().st_size) for key, path in self.pictures.items()]
-        classifier = model.roi_heads.box.predictor.cls_score.weight.cpu().numpy().tobytes()
-        plan = {
+        return {
             "version": VERSION,
             "layout": self.layout,
             "captions": self.captions and self.captions.name,
             "pictures": hashlib.sha256(json.dumps(listing).encode()).hexdigest(),
-            "weights": hashlib.sha256(classifier + json.dumps(extractor.label_map).encode()).hexdigest(),
+            "boxes": self._boxes and fingerprint(x.tolist() for x in self._boxes.values()),
             "dtype": str(extractor.dtype).removeprefix("torch."),
-            "settings": {section: model.cfg[section] for section in ("MODEL", "INPUT", "TEST")},
+            **extractor.identity(),
         }
-        return json.loads(json.dumps(plan, default=str))
 
     def _start(self, plan: dict[str, Any]) -> bool:
         """Whether the work is finished already. Refuses to mix with or overwrite anything else."""

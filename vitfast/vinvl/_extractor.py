@@ -2,40 +2,50 @@
 
 import colorsys
 import copy
+import hashlib
 import itertools
+import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from vitfast.io._images import open_image, upright_rgb
+from vitfast.io import BATCH, open_image, upright_rgb
 from vitfast.vinvl._boxes import BoxList
 from vitfast.vinvl._checkpoints import WHAT_TO_GET, LabelMap
-from vitfast.vinvl._config import make_config
+from vitfast.vinvl._config import GIVEN_BOXES, make_config
+from vitfast.vinvl._given_boxes import check_within
 from vitfast.vinvl._inputs import prepare
 from vitfast.vinvl._model import AttrRCNN
 
 Picture = str | os.PathLike[str] | Image.Image
-_Loaded = tuple[Tensor, tuple[int, int]]  # the detector's input, and the picture's own size
 
 _POSITION_VALUES = 6
 _WINDOW = 4  # batches that are read ahead, and searched for pictures of one size
+_MOST_READ_AHEAD = 256  # pictures
+
+
+class _Loaded(NamedTuple):
+    pixels: Tensor
+    size: tuple[int, int]  # the picture's own
+    boxes: BoxList | None  # to describe, scaled as the pixels are
 
 
 @dataclass(frozen=True)
 class Regions:
     """What the detector found in one picture. Tensors are float32 and on the CPU.
 
-    Attributes:
+    Args:
         size: the upright picture's (width, height).
         boxes: (n,4) as x1, y1, x2, y2, in its pixels.
+        names, scores: each region's class, and its probability.
         attributes: for each region, the names of its attributes with their scores, best first.
         features: (n,2054): the 2048 pooled values, then the box's corners and sides as shares of `size`.
     """
@@ -59,7 +69,11 @@ class Regions:
         ]
 
     def draw(self, picture: Picture) -> Image.Image:
-        """A copy of the picture with each box, its best attribute, its name and its score."""
+        """A copy of the picture with each box, its best attribute, its name and its score.
+
+        Args:
+            picture: the path or PIL image that these regions are of.
+        """
         canvas = _open(picture)
         pen, line = ImageDraw.Draw(canvas), max(1, max(canvas.size) // 400)
         font = ImageFont.load_default(max(10, max(canvas.size) // 60))
@@ -98,8 +112,8 @@ class RegionExtractor:
         dtype: torch.dtype = torch.float32,
         batch_size: int | None = None,
     ) -> None:
-        if batch_size is not None and batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, not {batch_size}")
+        if batch_size is not None:
+            BATCH.check("batch_size", batch_size)
         settings = {"MODEL.ROI_HEADS.NMS_FILTER": nms_filter, "TEST.IGNORE_BOX_REGRESSION": True}
         settings |= {**(overrides or {}), "TEST.OUTPUT_FEATURE": True}
         if isinstance(detector, AttrRCNN):
@@ -128,10 +142,11 @@ class RegionExtractor:
         """The regions of a path or PIL image, or of each of several.
 
         Args:
+            pictures: one, or an iterable of them.
             boxes: (n,4) in the pixels of a single picture: describe these, in order, and no others.
         """
         if isinstance(pictures, (str, os.PathLike, Image.Image)):
-            return self._detect([self._load(pictures)], boxes)[0]
+            return self._detect([self._load(pictures, boxes)])[0]
         if boxes is not None:
             raise ValueError("boxes go with a single picture, not with a list")
         results = []
@@ -141,13 +156,21 @@ class RegionExtractor:
             results.append(result)
         return results
 
-    def stream(self, pictures: Iterable[Picture]) -> Iterator[Regions | ValueError]:
-        """For each picture in turn its regions, or the reason why it is unreadable. Threads read ahead."""
-        pictures, pool = iter(pictures), ThreadPoolExecutor(min(self.batch_size, 4))
-        length = 1 if self.batch_size == 1 else _WINDOW * self.batch_size
+    def stream(
+        self, pictures: Iterable[Picture], boxes: Iterable[Any] | None = None
+    ) -> Iterator[Regions | ValueError]:
+        """For each picture in turn its regions, or the reason why it is unreadable. Threads read ahead.
+
+        Args:
+            pictures: paths or PIL images.
+            boxes: for each picture (n,4) in its pixels: describe these, in order, and no others.
+        """
+        pairs = ((x, None) for x in pictures) if boxes is None else zip(pictures, boxes, strict=True)
+        pool = ThreadPoolExecutor(min(self.batch_size, 4))
+        length = 1 if self.batch_size == 1 else min(_WINDOW * self.batch_size, _MOST_READ_AHEAD)
 
         def request() -> list[Any]:
-            return [pool.submit(self._load, picture) for picture in itertools.islice(pictures, length)]
+            return [pool.submit(self._load, *pair, True) for pair in itertools.islice(pairs, length)]
 
         try:
             coming = request()
@@ -157,7 +180,7 @@ class RegionExtractor:
                 by_size = defaultdict(list)
                 for index, future in enumerate(window):
                     try:
-                        by_size[future.result()[0].shape].append(index)
+                        by_size[future.result().pixels.shape].append(index)
                     except ValueError as error:
                         results[index] = error
                 for group in by_size.values():
@@ -170,22 +193,31 @@ class RegionExtractor:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _load(self, picture: Picture) -> _Loaded:
-        image = _open(picture)
-        return prepare(self.model.cfg, image), image.size
+    def identity(self) -> dict[str, Any]:
+        """A digest of the `weights`, and the `settings`, as an extraction's manifest holds them."""
+        classifier = self.model.roi_heads.box.predictor.cls_score.weight.float().cpu().numpy().tobytes()
+        settings = {section: self.model.cfg[section] for section in ("MODEL", "INPUT", "TEST")}
+        return {
+            "weights": hashlib.sha256(classifier + json.dumps(self.label_map).encode()).hexdigest(),
+            "settings": json.loads(json.dumps(settings, default=str)),
+        }
+
+    def _load(self, picture: Picture, boxes: Any, must_fit: bool = False) -> _Loaded:
+        pixels = prepare(self.model.cfg, image := _open(picture))
+        if boxes is None:
+            return _Loaded(pixels, image.size, None)
+        given = BoxList(boxes, image.size)
+        if must_fit:
+            check_within(given.bbox.cpu(), image.size, picture)
+        return _Loaded(pixels, image.size, given.resize(pixels.shape[:0:-1]))
 
     @torch.no_grad()
-    def _detect(self, batch: Sequence[_Loaded], boxes: Any = None) -> list[Regions]:
-        (pixels, sizes), model, targets = zip(*batch, strict=True), self.model, None
-        if boxes is not None:
-            model, targets = copy.copy(model), [BoxList(boxes, sizes[0]).resize(pixels[0].shape[:0:-1])]
-            model.cfg = make_config(
-                model.cfg, {f"MODEL.{part}.FORCE_BOXES": True for part in ("RPN", "ROI_BOX_HEAD")}
-            )
-        return [
-            self._regions(found.resize(size))
-            for found, size in zip(model(pixels, targets), sizes, strict=True)
-        ]
+    def _detect(self, batch: Sequence[_Loaded]) -> list[Regions]:
+        pixels, sizes, boxes = zip(*batch, strict=True)
+        found = (
+            self.model(pixels) if boxes[0] is None else self.model.with_settings(GIVEN_BOXES)(pixels, boxes)
+        )
+        return [self._regions(own.resize(size)) for own, size in zip(found, sizes, strict=True)]
 
     def _regions(self, found: BoxList) -> Regions:
         boxes, fields = found.bbox.cpu(), found.extra_fields

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from vitfast.io._tsv import tsv_line
+from vitfast.io import tsv_line
 
 
 class Entry(NamedTuple):

@@ -1,5 +1,6 @@
 """The detector: a C4 Faster R-CNN with an attribute head."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -7,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from vitfast.io import check_memory
 from vitfast.vinvl import _checkpoints, _filters, _losses
 from vitfast.vinvl._boxes import BoxList
 from vitfast.vinvl._checkpoints import LabelMap
@@ -20,6 +22,9 @@ from vitfast.vinvl._resnet import Bottleneck, Stem, make_backbone, stage_width
 
 class AttrRCNN(nn.Module):
     """scene_graph_benchmark's `AttrRCNN`, with its `state_dict`.
+
+    Args:
+        cfg: the settings, as `load_config` gives them.
 
     Attributes:
         cfg: a copy of the settings. Thresholds, counts and switches are read from it at each call.
@@ -43,14 +48,17 @@ class AttrRCNN(nn.Module):
 
     @classmethod
     def from_pretrained(
-        cls, name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+        cls, name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, **hub: Any
     ) -> Self:
-        """A detector in eval mode, from a folder, a weights file or a Hugging Face name.
+        """A detector in eval mode. A file that would leave any weight random is refused.
 
-        Without a settings file beside them, the weights are taken for the released X152-C4's.
-        A file that would leave any weight random is refused.
+        Args:
+            name: a folder, a weights file or a Hugging Face name. Without a settings file beside them, the
+                weights are taken for the released X152-C4's.
+            overrides: other settings, by dotted key.
+            hub: `token`, `revision`, `cache_dir`, `local_files_only` or `force_download`, for the download.
         """
-        cfg, weights, label_map = _checkpoints.find(name, overrides)
+        cfg, weights, label_map = _checkpoints.find(name, overrides, **hub)
         with torch.device("meta"):
             model = cls(cfg)
         anchors = ProposalNetwork(cfg, 1).anchor_generator.state_dict(prefix="rpn.anchor_generator.")
@@ -59,8 +67,22 @@ class AttrRCNN(nn.Module):
         return model.eval()
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write config.json, model.safetensors and, if the names are known, labelmap.json."""
+        """Write config.json, model.safetensors and, if the names are known, labelmap.json.
+
+        Args:
+            folder: is made if need be.
+        """
         _checkpoints.save(folder, self.cfg, self.state_dict(), self.label_map)
+
+    def with_settings(self, overrides: Mapping[str, Any]) -> Self:
+        """The same modules under other thresholds, counts and switches.
+
+        Args:
+            overrides: by dotted key.
+        """
+        other = copy.copy(self)
+        other.cfg = make_config(self.cfg, overrides)
+        return other
 
     @property
     def device(self) -> torch.device:
@@ -75,6 +97,9 @@ class AttrRCNN(nn.Module):
         """
         cfg, device = self.cfg, self.device
         batch, sizes = as_batch(images, cfg.DATALOADER.SIZE_DIVISIBILITY, device)
+        if device.type == "cpu":  # the first stage holds three maps, each of a sixteenth of the pixels
+            what, size = f"a batch of shape {tuple(batch.shape)}", batch.nbytes * stage_width(cfg, 1) // 16
+            check_memory(what, size, "the batch size, or the INPUT.MIN_SIZE and MAX_SIZE settings")
         given = []
         if self.training or cfg.MODEL.RPN.FORCE_BOXES:
             given = [target.to(device) for target in checked_targets(cfg, targets, sizes, self.training)]

@@ -25,14 +25,16 @@ class _Reader:
     ) -> None:
         # Extraction alone should not pay for importing transformers.
         from vitfast import freeze
-        from vitfast.oscar._pipeline import Pipeline
-        from vitfast.oscar._setup import Setup
+        from vitfast.oscar import FeatureSource, Pipeline, Setup
 
         self._pipeline = Pipeline.load(model, self._task, answers)
+        trained_on = self._pipeline.setup.detector
         if not isinstance(detector, RegionExtractor):
+            stored = dict(trained_on.settings) if trained_on else {}
             # The original's checkpoints were reportedly trained on the features of mode 1.
-            options.setdefault("nms_filter", 1 if Setup.stored(model) is None else 2)
-            detector = RegionExtractor(detector, **options)
+            usual = stored.pop("MODEL.ROI_HEADS.NMS_FILTER", 1 if Setup.stored(model) is None else 2)
+            overrides = {**stored, **(options.pop("overrides", None) or {})}
+            detector = RegionExtractor(detector, **{"nms_filter": usual, **options}, overrides=overrides)
         elif options:
             raise TypeError(f"{', '.join(options)} cannot change a RegionExtractor that is built already")
         self.extractor = detector
@@ -40,10 +42,13 @@ class _Reader:
             raise ValueError(
                 f"{model} reads features {needed} wide, but this detector's are {detector.width}"
             )
+        if trained_on is not None:
+            found = FeatureSource.of(detector.identity())
+            trained_on.warn_unless(found, f"this detector differs from the one that {model} was trained with")
         freeze(self._pipeline.to(detector.model.device, detector.dtype).model)
 
     def _look(self, picture: Picture | Regions) -> Any:
-        from vitfast.oscar._inputs import Image
+        from vitfast.oscar import Image
 
         regions = picture if isinstance(picture, Regions) else self.extractor(picture)
         return Image(regions.features, regions.names, regions.scores.tolist())

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vitfast.io import check_memory
 from vitfast.vinvl._checkpoints import (
     ATTRIBUTE_STAGE,
     BOX_STAGE,
@@ -29,7 +30,11 @@ def new_detector(cfg: Config, overrides: Mapping[str, Any], names: LabelMap) -> 
         "MODEL.ROI_BOX_HEAD.NUM_CLASSES": len(names.classes) + 1,
         "MODEL.ROI_ATTRIBUTE_HEAD.NUM_ATTRIBUTES": len(names.attributes) + 1,
     }
-    model = AttrRCNN(make_config(cfg, {**overrides, **counts}))
+    cfg = make_config(cfg, {**overrides, **counts})
+    with torch.device("meta"):
+        weights = sum(param.numel() for param in AttrRCNN(cfg).parameters())
+    check_memory(f"a detector of {weights:,} weights", 4 * weights, "the widths in MODEL.RESNETS")
+    model = AttrRCNN(cfg)
     model.label_map = names if model.cfg.MODEL.ATTRIBUTE_ON else LabelMap(names.classes, {})
     return model
 

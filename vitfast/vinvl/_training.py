@@ -1,12 +1,13 @@
 """The detector as a task of the training loop."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vitfast.io import check_memory
 from vitfast.training import Run, Settings, Task
 from vitfast.vinvl._corpus import Augmented, Corpus
 from vitfast.vinvl._evaluation import Evaluation
@@ -16,11 +17,21 @@ _DROPS = (2 / 3, 8 / 9)  # the shares of a run after which the rate falls tenfol
 
 
 class Detection(Task):
+    """`start` is a fingerprint of the weights that the run began with, if that is known."""
+
     model: AttrRCNN
 
-    def __init__(self, model: AttrRCNN, corpus: Corpus, evaluation: Evaluation | None, adamw: bool) -> None:
+    def __init__(
+        self, model: AttrRCNN, corpus: Corpus, evaluation: Evaluation | None, adamw: bool, start: str | None
+    ) -> None:
         super().__init__(model, Augmented(corpus, model.cfg))
-        self.evaluation, self.adamw = evaluation, adamw
+        self.evaluation, self.adamw, self.start = evaluation, adamw, start
+
+    def batches(self, run: Run) -> Iterator[Any]:
+        count = run.settings.batch_size // run.ranks // run.settings.accumulate
+        side = min(max(self.model.cfg.INPUT.MIN_SIZE_TRAIN), self.model.cfg.INPUT.MAX_SIZE_TRAIN)
+        check_memory(f"a batch of {count:,} pictures", 2 * count * 12 * side**2, "--batch-size")
+        return super().batches(run)
 
     def collate(self, examples: list[Any]) -> Any:
         return [list(part) for part in zip(*examples, strict=True)]
@@ -48,4 +59,6 @@ class Detection(Task):
 
     def recipe(self) -> dict[str, Any]:
         settings = json.loads(json.dumps({**self.model.cfg.MODEL, **self.model.cfg.INPUT}, default=str))
-        return {"--optimizer": "adamw" if self.adamw else "sgd", **settings}
+        start = {"--backbone or --detector": self.start} if self.start else {}
+        data = self.data.corpus.fingerprint()
+        return {"--optimizer": "adamw" if self.adamw else "sgd", "--data": data, **start, **settings}

@@ -2,22 +2,22 @@
 
 import json
 import re
+import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from vitfast.io._text import read_json, read_text
-from vitfast.oscar._data.images import Images, KeyedTsv, reading
+from vitfast.io import read_json, read_settings, read_table, read_text, whole_characters
+from vitfast.oscar._data.images import Images, KeyedTsv, by_text, reading
 from vitfast.oscar._data.pickles import load_pickle
+
+_TABLES = ".csv", ".tsv", ".jsonl"
+_COLUMNS = [(key, "caption") for key in ("image_id", "key", "image")]
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        fields = yaml.load(read_text(path), yaml.BaseLoader)  # every value is a name, so none is converted
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{path}: not valid YAML ({error})") from error
+    fields = read_settings(path, "yaml", convert=False)  # every value is a name
     if not isinstance(fields, dict):
         raise ValueError(f"{path}: expected YAML that names the data's files")
     return {key.lower(): value for key, value in fields.items() if value not in ("", "null", "~")}
@@ -67,21 +67,26 @@ def _check_same_keys(features: KeyedTsv, labels: KeyedTsv) -> None:
 
 
 def read_captions(path: Path) -> list[tuple[str, str]]:
-    """(image key, caption), from a list of records, COCO's format, or a dict from image to its captions."""
+    """(image key, caption), from a table, a list of records, COCO's format, or a dict of lists by image."""
+    if not (pairs := [(sys.intern(key), whole_characters(text)) for key, text in _captions(path)]):
+        raise ValueError(f"{path} holds no captions")
+    return pairs
+
+
+def _captions(path: Path) -> Iterator[tuple[str, ...]]:
+    if path.suffix.lower() in _TABLES:
+        yield from (tuple(row.values.values()) for row in read_table(path, *_COLUMNS))
+        return
     stored = read_json(path, (list, dict)) if path.suffix.lower() == ".json" else load_pickle(path)
     records = stored.get("annotations", stored) if isinstance(stored, dict) else stored
-    pairs = []
     if isinstance(records, list):
         for number, record in enumerate(records, 1):
             with reading(f"{path}, caption {number}", "an image_id and a caption"):
-                pairs.append((str(record["image_id"]), record["caption"].strip()))
+                yield str(record["image_id"]), record["caption"].strip()
     else:
         for key, captions in _lists_by_image(path, records).items():
             with reading(f"{path}, image {key}", "a list of captions"):
-                pairs += [(key, caption.strip()) for caption in captions]
-    if not pairs:
-        raise ValueError(f"{path} holds no captions")
-    return pairs
+                yield from ((key, caption.strip()) for caption in captions)
 
 
 def by_image(pairs: list[tuple[str, str]]) -> dict[str, list[str]]:
@@ -96,6 +101,13 @@ def read_candidates(path: Path) -> dict[str, list[tuple[str, int]]]:
     stored = _lists_by_image(path, read_json(path) if path.suffix.lower() == ".json" else load_pickle(path))
     with reading(str(path), "a list of (image id, caption index) for each image"):
         return {key: [(str(image), int(index)) for image, index in pairs] for key, pairs in stored.items()}
+
+
+def read_image_info(path: Path) -> dict[str, int]:
+    """NoCaps: the id that the server knows each key by."""
+    stored = read_json(path)
+    with reading(str(path), "images, each with an open_images_id and an id"):
+        return {str(image["open_images_id"]): int(image["id"]) for image in stored["images"]}
 
 
 def read_keys(path: Path) -> list[str]:
@@ -117,7 +129,7 @@ def read_word_table(path: Path) -> dict[str, list[str]]:
 
 def _lists_by_image(path: Path, stored: Any) -> dict[str, list[Any]]:
     with reading(str(path), "a dict from image id to a list, or to the list's JSON"):
-        lists = {str(key): json.loads(x) if isinstance(x, str) else x for key, x in stored.items()}
+        lists = {key: json.loads(x) if isinstance(x, str) else x for key, x in by_text(stored, path).items()}
         if wrong := [key for key, value in lists.items() if not isinstance(value, (list, tuple))]:
             raise ValueError(f"image {wrong[0]} has no list")
     return lists

@@ -1,7 +1,10 @@
 """Region features and detected tags, by image key. Only keys and offsets are held in memory."""
 
 import base64
+import itertools
 import json
+import operator
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vitfast.io._text import read_json
-from vitfast.io._tsv import TsvFile
+from vitfast.io import TsvFile, read_json
 from vitfast.oscar._data.pickles import StoredTensor, load_pickle
 from vitfast.oscar._encoder import check_width
 from vitfast.oscar._inputs import Image
 
+_COMPARED_AT_ONCE = 256  # of the keys that several files have; the others are compared when they are read
 _ROW_MAPS = {  # the files whose rows by key lie beside them
     "features.tsv": "imageid2idx.json",
     "predictions_gt.tsv": "imageid2idx.json",
@@ -32,6 +35,15 @@ def reading(where: str, expected: str) -> Iterator[None]:
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
         detail = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise ValueError(f"{where}: expected {expected} ({detail:.200})") from error
+
+
+def by_text(stored: dict[Any, Any], path: Path) -> dict[str, Any]:
+    """Image ids are compared as text, so a pickle may not have both 7 and "7"."""
+    found = {str(key): value for key, value in stored.items()}
+    if len(found) < len(stored):
+        ((key, _),) = Counter(map(str, stored)).most_common(1)
+        raise ValueError(f"{path} has the key {key} twice, as a number and as a text")
+    return found
 
 
 class KeyedTsv:
@@ -73,7 +85,7 @@ class FeatureTsv(KeyedTsv):
                 raise ValueError("these are a detector's objects, which lack the six position values")
             count = int(record["num_boxes"])
             numbers = np.frombuffer(base64.b64decode(record["features"], validate=True), "<f4")
-            if count < 0 or (len(numbers) % count if count else len(numbers)):
+            if not 0 <= count <= len(numbers) or (len(numbers) % count if count else len(numbers)):
                 raise ValueError(f"{len(numbers)} numbers do not make {count} regions")
         return torch.tensor(numbers).view(count, len(numbers) // max(count, 1)), where
 
@@ -85,7 +97,7 @@ class FeatureDict:
         self.path, stored = path, load_pickle(path)
         if not isinstance(stored, dict) or not all(isinstance(x, StoredTensor) for x in stored.values()):
             raise ValueError(f"{path}: expected a dict from image id to a tensor of region features")
-        self.rows = {str(key): tensor for key, tensor in stored.items()}
+        self.rows = by_text(stored, path)
 
     def read(self, key: str) -> tuple[Tensor, str]:
         with reading(where := f"{self.path}, image {key}", "a (regions, width) tensor"):
@@ -108,21 +120,28 @@ class Labels(KeyedTsv):
 
 
 class Images:
-    """Feature files and label files. Of each kind, the first that has a key serves it."""
+    """Feature files and label files. A key that several of one kind have must be the same picture in all.
+
+    With no feature file, as for a model that reads only text, every key is an image with no regions.
+    """
 
     def __init__(self, features: Sequence[Path], labels: Sequence[Path] = ()) -> None:
         self.features = [(FeatureTsv if p.suffix.lower() == ".tsv" else FeatureDict)(p) for p in features]
         self.labels = [Labels(path) for path in labels]
+        self.feature_paths, self.paths = list(features), [*features, *labels]
         self.width: int | None = None  # the model's, once it is known
+        self._compared: set[str] = set()
 
     def require(self, key: str, where: str, tags: bool) -> None:
         """Fail now, and not when an epoch gets to `key`."""
+        if tags and not self.labels:
+            raise ValueError(f"{where}: found no tags for image {key!r}. Give --labels, or --no-tags")
         kinds: list[Sequence[Any]] = [self.features, self.labels] if tags else [self.features]
-        for files in kinds:
-            if not files:
-                raise ValueError(f"{where}: found no tags for image {key!r}. Give --labels, or --no-tags")
+        for files in filter(None, kinds):
             if not any(key in file.rows for file in files):
                 raise ValueError(f"{where}: image {key!r} is not in {', '.join(str(f.path) for f in files)}")
+        if len(self._compared) < _COMPARED_AT_ONCE:
+            self._compare(key)
 
     def first_width(self) -> tuple[int, str]:
         """The width of the first image that has a region, and where that is."""
@@ -134,23 +153,40 @@ class Images:
 
     def read(self, key: str, names: Sequence[str] | None = None) -> Image:
         """`names` stand in for the label files' tags."""
-        file = next((file for file in self.features if key in file.rows), self.features[0])
-        features, where = file.read(key)
-        if self.width is not None:
-            features = features if len(features) else torch.empty(0, self.width)
-            check_width(features.shape[1], self.width, where)
-        if not features.isfinite().all():
-            raise ValueError(f"{where}: a feature is NaN or infinite")
-        labels = next((file for file in self.labels if key in file.rows), None)
-        return (
-            Image(features, names or ())
-            if names is not None or not labels
-            else Image(features, *labels.read(key))
-        )
+        self._compare(key)
+        features = torch.empty(0, self.width or 0)
+        if self.features:
+            found, where = next((file for file in self.features if key in file.rows), self.features[0]).read(
+                key
+            )
+            if len(found) and self.width is not None:
+                check_width(found.shape[1], self.width, where)
+            if not found.isfinite().all():
+                raise ValueError(f"{where}: a feature is NaN or infinite")
+            features = found if len(found) else features
+        return Image(features, *self.tags(key)) if names is None else Image(features, names)
+
+    def tags(self, key: str) -> tuple[list[str], list[float]]:
+        return next((file.read(key) for file in self.labels if key in file.rows), ([], []))
+
+    def _compare(self, key: str) -> None:
+        if key in self._compared or max(len(self.features), len(self.labels)) < 2:
+            return
+        kinds: list[tuple[Sequence[Any], Any]] = [(self.features, torch.equal), (self.labels, operator.eq)]
+        for files, same in kinds:
+            for first, second in itertools.pairwise(file for file in files if key in file.rows):
+                if not same(first.read(key)[0], second.read(key)[0]):
+                    raise ValueError(
+                        f"the key {key!r} stands for one picture in {first.path}, and for another in "
+                        f"{second.path}. Give each split its own files, as with --valid-features and "
+                        "--valid-labels, or extract them from one folder, so that their keys differ"
+                    )
+                self._compared.add(key)
 
 
 def feature_files(given: Sequence[Path], beside: Path, names: Sequence[str] = ()) -> list[Path]:
-    """Files as given; in a folder, or beside the data if none is given, the first that has a usual name."""
+    """Files as given. In a folder, or beside the data if none is given: the first that has a usual name, or
+    else all of the caption layout."""
     found = []
     for place in given or [beside.parent]:
         usual = [place / name for name in (*names, "features.tsv")]
@@ -158,11 +194,11 @@ def feature_files(given: Sequence[Path], beside: Path, names: Sequence[str] = ()
             found.append(place)
         elif file := next((path for path in usual if path.exists()), None):
             found.append(file)
-        elif len(others := list(place.glob("*feature.tsv"))) == 1:
+        elif others := sorted(place.glob("*feature.tsv")):
             found += others
         else:
             raise FileNotFoundError(f"{place} holds no {' or '.join(p.name for p in usual)}: give --features")
-    return found
+    return list(dict.fromkeys(found))
 
 
 def label_files(given: Sequence[Path], features: Sequence[Path]) -> list[Path]:

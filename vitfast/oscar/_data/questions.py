@@ -2,10 +2,11 @@
 
 import math
 import re
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vitfast.io._text import read_json
+from vitfast.io import read_json
 from vitfast.oscar._data.images import reading
 
 
@@ -28,7 +29,7 @@ def read_questions(path: Path) -> list[Question]:
             if not all(type(x) in (int, str) for x in answers) or not all(0 <= s < math.inf for s in scores):
                 raise ValueError("an answer is no id or text, or a score is below 0")
             pairs, name = tuple(zip(answers, scores, strict=True)), record.get("q_id", number)
-            images, tags = (str(record["img_id"]),), (_tags(record.get("o")),)
+            images, tags = (str(record["img_id"]),), (_tags(record.get("o"), ";"),)
             questions.append(Question(record["q"].strip(), images, tags, pairs, name, number))
     return questions
 
@@ -42,7 +43,7 @@ def read_statements(path: Path) -> list[Question]:
             if len(sides) != 2:
                 raise ValueError(f"img_id has {len(sides)} images")
             images = tuple(map(str, sides.values()))
-            tags = tuple(_tags((record.get("o") or {}).get(side)) for side in sides)
+            tags = tuple(_tags((record.get("o") or {}).get(side), " ") for side in sides)
             truth = {"0": 0, "1": 1, "false": 0, "true": 1, "none": None}.get(str(label).strip().lower(), -1)
             if truth == -1:
                 raise ValueError(f"the label is {label!r}")
@@ -58,5 +59,6 @@ def feature_names(task: str, path: Path) -> list[str]:
     return [f"{prefix}_img_frcnn_feats.{suffix}" for prefix in prefixes for suffix in ("pt", "tsv")]
 
 
-def _tags(tags: str | list[str] | None) -> str | None:
-    return None if tags is None else (" ".join(tags) if isinstance(tags, list) else tags).replace(";", " ")
+def _tags(tags: str | list[str] | None, separator: str) -> str | None:
+    """One copy serves all the questions about an image."""
+    return None if tags is None else sys.intern(separator.join(tags) if isinstance(tags, list) else tags)

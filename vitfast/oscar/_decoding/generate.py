@@ -7,9 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vitfast.io import Range
 from vitfast.oscar._decoding.constrained import constrained_search
 from vitfast.oscar._decoding.search import Search, beam_search, independent_search
 from vitfast.oscar._decoding.steps import Prompt, make_step
+
+BEAMS = Range(1, 1024)  # or samples, for one image
+_LENGTH_PENALTY = Range(-16, 16.0)
 
 
 class Generation:
@@ -59,12 +63,13 @@ class Generation:
             Ids (batch * num_return_sequences, num_keep_best, max_length), and their log-probabilities for
             each token. Those of greedy search and of sampling with one beam have gradients.
         """
-        _at_least(
-            1, num_beams=num_beams, num_keep_best=num_keep_best, num_return_sequences=num_return_sequences
-        )
+        BEAMS.check("num_beams", num_beams)
+        BEAMS.check("num_keep_best", num_keep_best)
+        BEAMS.check("num_return_sequences", num_return_sequences)
         _at_least(2, max_length=max_length)
         _at_least(0, top_k=top_k, top_p=top_p)
-        if repetition_penalty <= 0 or (do_sample and temperature <= 0):
+        _LENGTH_PENALTY.check("length_penalty", length_penalty if num_beams > 1 and not use_cbs else 1)
+        if not repetition_penalty > 0 or (do_sample and not temperature > 0):
             raise ValueError("repetition_penalty and temperature must be above 0")
         if num_keep_best > 1 and (num_beams == 1 or use_cbs):
             raise ValueError("num_keep_best above 1 needs beam search, without constraints")

@@ -1,6 +1,5 @@
 """VQA, GQA and NLVR2: classify the class token."""
 
-import csv
 from collections import Counter
 from pathlib import Path
 from statistics import fmean
@@ -8,7 +7,8 @@ from typing import Any
 
 import torch
 
-from vitfast.oscar._data.images import Images, feature_files, label_files
+from vitfast.io import write_csv
+from vitfast.oscar._coco_names import candidate_names
 from vitfast.oscar._data.questions import Question, feature_names, read_questions, read_statements
 from vitfast.oscar._inputs import Example, Image
 from vitfast.oscar._pipeline import Pipeline
@@ -37,9 +37,8 @@ class _Classification(Split):
             raise ValueError(
                 f"{self.path} holds no questions{'' if self.purpose == 'predict' else ' with answers'}"
             )
-        features = feature_files(self.options.features, self.path, feature_names(self.setup.task, self.path))
         untagged = self.setup.layout.use_tags and any(None in question.tags for question in self.questions)
-        self.images = Images(features, label_files(self.options.labels, features) if untagged else ())
+        self.images = self.open_images(untagged, feature_names(self.setup.task, self.path))
         for question in self.questions:
             for key, tags in zip(question.images, question.tags, strict=True):
                 self.images.require(key, self._where(question), untagged and tags is None)
@@ -62,7 +61,12 @@ class _Classification(Split):
 
     def _images_of(self, question: Question) -> list[Image]:
         pairs = zip(question.images, question.tags, strict=True)
-        return [self.images.read(key, None if tags is None else [tags]) for key, tags in pairs]
+        return [self.images.read(key, None if tags is None else self._names(tags)) for key, tags in pairs]
+
+    def _names(self, tags: str) -> list[str]:
+        if self.setup.layout.coco_tags:
+            return candidate_names(tags)
+        return [tags] if self.setup.task == "nlvr2" else tags.split(";")  # as in the original
 
     def _where(self, question: Question) -> str:
         return f"{self.path}, question {question.number}"
@@ -122,8 +126,5 @@ class Statements(_Classification):
         )
 
     def write(self, predictions: list[Any], path: Path) -> None:
-        rows = (
-            (question.id, bool(label)) for question, label in zip(self.questions, predictions, strict=True)
-        )
-        with path.open("w", encoding="utf-8", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows(rows)
+        pairs = zip(self.questions, predictions, strict=True)
+        write_csv(path, ((question.id, bool(label)) for question, label in pairs))

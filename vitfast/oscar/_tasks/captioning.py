@@ -1,6 +1,7 @@
 """COCO captions and NoCaps: masked-token training, self-critical training, and decoding."""
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -9,15 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitfast.io._tsv import write_tsv
-from vitfast.oscar._data.captions import CaptionFiles, by_image, read_captions, read_word_table
+from vitfast.io import write_tsv
+from vitfast.oscar._data.captions import (
+    CaptionFiles,
+    by_image,
+    read_captions,
+    read_image_info,
+    read_word_table,
+)
 from vitfast.oscar._data.images import Labels
 from vitfast.oscar._decoding.machine import MachineBuilder, choose_constraints
 from vitfast.oscar._inputs import Example
 from vitfast.oscar._pipeline import Pipeline
+from vitfast.oscar._recipes import SELF_CRITICAL
 from vitfast.oscar._tasks.caption_scores import CiderD, caption_scores, check_scorers
 from vitfast.oscar._tasks.split import Split, Training, write_predictions
-from vitfast.training import Run
+from vitfast.training import Run, fingerprint
 
 _CIDER_WORDS = "coco-train-words.p"
 _ON_HOST = "attention_mask", "masked_pos", "masked_ids"  # counted there, so that a pass never waits for a GPU
@@ -32,8 +40,11 @@ class Captions(Split):
         self.keys, self._pairs = list(self.images.features[0].rows), None
         if self.purpose == "train":
             pairs = read_captions(path := files.require("caption"))
-            self.references = by_image(pairs)
-            self.keys, self._pairs = list(self.references), None if self.options.scst else pairs
+            if self.options.scst:
+                self.references = by_image(pairs)
+                self.keys = list(self.references)
+            else:
+                self.keys, self._pairs = list(dict.fromkeys(key for key, _ in pairs)), pairs
             for key in self.keys:
                 self.images.require(key, str(path), tags=False)
             return
@@ -45,10 +56,15 @@ class Captions(Split):
             raise ValueError(
                 f"{self.path} has no images{' with captions' if self.purpose == 'evaluate' else ''}"
             )
+        if self.purpose == "predict":
+            self._ids = self._server_ids()
         if self.options.constrained:
             self._boxes = Labels(files.find("cbs_box") or files.require("label"))
             paths = files.find("cbs_constraint"), files.find("cbs_tokenforms")
             self._tables = [None if path is None else read_word_table(path) for path in paths]
+
+    def files(self) -> list[Path]:
+        return [self._files.require("caption")]
 
     def __len__(self) -> int:
         return len(self._pairs or self.keys)
@@ -79,14 +95,29 @@ class Captions(Split):
         return caption_scores(captions, self.references, self.options.metrics)
 
     def write(self, predictions: list[Any], path: Path) -> None:
-        rows = list(zip(self.keys, predictions, strict=True))
         if path.suffix.lower() == ".tsv":
+            rows = zip(self.keys, predictions, strict=True)
             write_tsv(path, ((key, json.dumps([{"caption": text, "conf": c}])) for key, (text, c) in rows))
-        else:  # the servers take integer ids
-            numbered = all(key.isdecimal() for key in self.keys)
-            write_predictions(
-                path, [{"image_id": int(k) if numbered else k, "caption": x} for k, (x, _) in rows]
+            return
+        if self.setup.task == "nocaps" and isinstance(self._ids[0], str):
+            warnings.warn(
+                "NoCaps' server takes the ids of its image-info file: give --image-info", stacklevel=2
             )
+        pairs = zip(self._ids, predictions, strict=True)
+        write_predictions(path, [{"image_id": name, "caption": text} for name, (text, _) in pairs])
+
+    def _server_ids(self) -> Sequence[int | str]:
+        """The servers take integers, but keys stay text where two of them, as 7 and 007, would become one."""
+        usual = self.path.with_name(f"nocaps_{self.path.stem}_image_info.json")
+        if path := self.options.image_info or (self.setup.task == "nocaps" and usual.exists() and usual):
+            known = read_image_info(path)
+            if absent := [key for key in self.keys if key not in known]:
+                raise ValueError(f"{path} has no image whose open_images_id is {absent[0]!r}")
+            if len({known[key] for key in self.keys}) < len(self.keys):
+                raise ValueError(f"{path} gives one id to several images")
+            return [known[key] for key in self.keys]
+        numbers = [int(key) for key in self.keys if key.isdecimal()]
+        return numbers if len(set(numbers)) == len(self.keys) else self.keys
 
 
 class Captioning(Training):
@@ -109,13 +140,15 @@ class Captioning(Training):
 class SelfCritical(Training):
     """Rennie et al., 2017: raise the samples that score above a baseline, and lower the others."""
 
-    def __init__(self, pipeline: Pipeline, data: Captions, evaluate: Any) -> None:
-        super().__init__(pipeline, data, evaluate)
+    def __init__(self, pipeline: Pipeline, data: Captions, evaluate: Any, start: str | None) -> None:
+        super().__init__(pipeline, data, evaluate, start)
+        self._constant_rate = SELF_CRITICAL[pipeline.setup.task].constant_rate
         self._options, self._rewards = data.options, list[float]()
         if self._options.baseline == "sample" and self._options.samples < 2:
             raise ValueError("the sample baseline needs at least 2 samples")
         words = self._options.cider_words or data.path.with_name(_CIDER_WORDS)
         given = self._options.cider_words or words.exists()
+        self._words = fingerprint(words if given else None)
         self._cider = CiderD.load(words) if given else CiderD.of(list(data.references.values()))
 
     def losses(self, batch: Example) -> Mapping[str, Tensor]:
@@ -140,5 +173,15 @@ class SelfCritical(Training):
         self._rewards.clear()
         return {**super().step(batches, run), "reward": fmean(self._rewards)}
 
+    def schedule(self, run: Run) -> float:
+        return 1.0 if self._constant_rate and run.step >= run.warmup_steps else super().schedule(run)
+
     def recipe(self) -> dict[str, Any]:
-        return {**super().recipe(), "samples": self._options.samples, "baseline": self._options.baseline}
+        own = {"samples": self._options.samples, "baseline": self._options.baseline}
+        return {**super().recipe(), **own, "--cider-words": self._words}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"constant_rate": self._constant_rate}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._constant_rate = state.get("constant_rate", False)  # a run keeps the schedule that it began with

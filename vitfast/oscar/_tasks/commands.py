@@ -2,17 +2,20 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from vitfast.io._checkpoints import load_complete, staged_folder
-from vitfast.oscar._config import BertConfig
+from vitfast.io import load_complete, staged_folder, warn_unknown_fields
+from vitfast.oscar._config import CONFIG_NAME, FIELDS, BertConfig, check_config
+from vitfast.oscar._data.source import common_source
 from vitfast.oscar._inputs import Inputs
 from vitfast.oscar._pipeline import Pipeline, model_class
-from vitfast.oscar._pretrained import read_weights
+from vitfast.oscar._pretrained import has_own_decoder, read_weights, weights_file
 from vitfast.oscar._recipes import RECIPES, SELF_CRITICAL, Recipe
 from vitfast.oscar._setup import ANSWER_FILES, Setup, read_answers
 from vitfast.oscar._tasks.answering import Questions, Statements, answers_in
@@ -21,7 +24,7 @@ from vitfast.oscar._tasks.pretraining import Pretraining, Triples, contrast_clas
 from vitfast.oscar._tasks.retrieval import Pairs
 from vitfast.oscar._tasks.split import Options, Purpose, Split, Training
 from vitfast.oscar._tokenizer import BertTokenizer
-from vitfast.training import Run, Settings, train
+from vitfast.training import Run, Settings, fingerprint, train
 
 _KINDS: dict[str, tuple[type[Split], type[Training]]] = {
     "pretrain": (Triples, Pretraining),
@@ -61,25 +64,39 @@ def fit(
     eval_batch_size: int | None = None,
 ) -> dict[str, float]:
     """Every file is opened and checked before the first step."""
+    warn_unknown_fields(start.config, FIELDS)
     recipe, stored = recipe_for(task, start.checkpoint, options.scst), Setup.stored(start.checkpoint)
     setup = _training_setup(task, start, stored, data, options)
     tokenizer = BertTokenizer.from_pretrained(start.checkpoint, setup.do_lower_case)
     inputs, (split_class, training_class) = Inputs(tokenizer, setup.layout), _KINDS[task]
-    examples = split_class(data, "train", setup, inputs, options)
-    held_out = None if valid is None else split_class(valid, "evaluate", setup, inputs, options)
+    examples, held_out, extra = split_class(data, "train", setup, inputs, options), None, None
+    if valid is not None:
+        held_out = split_class(valid, "evaluate", setup, inputs, options.for_held_out())
+    if options.extra_dataset_file is not None:
+        own = setup.with_layout(textb_sample_mode=options.extra_textb_sample_mode)
+        extra = split_class(options.extra_dataset_file, "train", own, inputs, options)
+    splits = [split for split in (examples, extra, held_out) if split is not None]
+    source = common_source(path for split in splits for path in split.images.feature_paths)
 
-    config = _training_config(start, recipe, setup, examples)
-    for split in filter(None, (examples, held_out)):
-        split.expect_width(config.img_feature_dim)
+    weights = None if start.from_scratch else read_weights(start.checkpoint)
+    config = _training_config(start, recipe, examples, _ties_decoder(weights, settings))
+    batch_size = eval_batch_size or recipe.eval_batch_size
+    per_pass = settings.batch_size // settings.accumulate // int(os.environ.get("WORLD_SIZE", 1))
+    for split in splits:
+        split.prepare(config, batch_size if split is held_out else per_pass)
     torch.manual_seed(settings.seed)
-    pipeline = Pipeline(_starting_model(start, stored, setup, config, options.scst), tokenizer, setup)
+    model = _starting_model(start, weights, stored, setup, config, options.scst)
+    del weights
+    pipeline = Pipeline(model, tokenizer, dataclasses.replace(setup, detector=source))
     pipeline.dtype = settings.dtype
     if start.gradient_checkpointing:
-        pipeline.model.gradient_checkpointing_enable()
-    batch_size = eval_batch_size or recipe.eval_batch_size
+        model.gradient_checkpointing_enable()
     evaluate = None if held_out is None else functools.partial(_scores, held_out, pipeline, batch_size)
-    training: Any = SelfCritical if options.scst else training_class
-    return train(training(pipeline, examples, evaluate), settings)
+    kind: Any = SelfCritical if options.scst else training_class
+    training = kind(pipeline, examples, evaluate, _start_fingerprint(start, settings))
+    if extra is not None:
+        training.extra = extra
+    return train(training, settings)
 
 
 def infer(
@@ -96,7 +113,12 @@ def infer(
     purpose: Purpose = "evaluate" if out is None else "predict"
     setup = dataclasses.replace(pipeline.setup, task=task)
     split = _KINDS[task][0](data, purpose, setup, pipeline.inputs, options)
-    split.expect_width(pipeline.model.config.img_feature_dim)
+    split.prepare(pipeline.model.config, settings.batch_size)
+    source = common_source(split.images.feature_paths)
+    if setup.detector is not None:
+        setup.detector.warn_unless(
+            source, f"the detector of these features differs from that of {checkpoint}"
+        )
     run = Run(settings)
     pipeline.to(run.device, settings.dtype)
     if out is None:
@@ -133,34 +155,59 @@ def _training_setup(task: str, start: Start, stored: Setup | None, data: Path, o
     return setup.with_layout(**start.layout)
 
 
-def _training_config(start: Start, recipe: Recipe, setup: Setup, examples: Split) -> BertConfig:
-    fields = BertConfig.from_pretrained(start.checkpoint).to_dict()
+def _ties_decoder(weights: Mapping[str, Tensor] | None, settings: Settings) -> bool:
+    """Where no config says: tying would ruin a decoder of its own. A resumed run goes on as it began."""
+    if settings.resume and (begun := Path(settings.out or "", CONFIG_NAME)).exists():
+        return getattr(BertConfig(begun), "tie_weights", True)
+    return weights is None or not has_own_decoder(weights)
+
+
+def _start_fingerprint(start: Start, settings: Settings) -> str | None:
+    """None where a run resumes with its own folder as `--model`, since those weights have moved on."""
+    if start.from_scratch:
+        return fingerprint(None)
+    path = weights_file(start.checkpoint)
+    return None if path.parent.resolve() == Path(settings.out or "").resolve() else fingerprint(path)
+
+
+def _training_config(start: Start, recipe: Recipe, examples: Split, tie: bool) -> BertConfig:
+    fields, setup = BertConfig.from_pretrained(start.checkpoint).to_dict(), examples.setup
     changes = {
         **recipe.config,
         "finetuning_task": setup.task,
         "output_attentions": False,
         "output_hidden_states": False,
     }
-    if "tie_weights" in changes:  # tying a trained decoder would ruin it, and so would freezing random words
-        changes["tie_weights"] = fields.get("tie_weights", True)
-        changes["freeze_embedding"] = fields.get("freeze_embedding", not start.from_scratch)
+    if "tie_weights" in changes:
+        changes["tie_weights"] = fields.get("tie_weights", tie)
+        changes["freeze_embedding"] = fields.get(
+            "freeze_embedding", not start.from_scratch
+        )  # not random words
     if setup.answers is not None:
         changes["num_labels"] = len(setup.answers)
     if "img_feature_dim" not in fields:  # plain BERT
-        width, _ = examples.images.first_width()
+        width = examples.images.first_width()[0] if examples.images.feature_paths else _DETECTOR_WIDTH
         changes["img_feature_dim"] = width + _POSITION_VALUES if width == _DETECTOR_WIDTH else width
         changes["img_feature_type"] = "faster_r-cnn"
         if setup.task == "pretrain":
             changes |= {"use_img_layernorm": 1, "img_layer_norm_eps": 1e-12}
     if setup.task == "pretrain":
-        changes["num_contrast_classes"] = contrast_classes(examples.options.texta_false_prob)
-    return BertConfig.from_dict({**fields, **changes, **start.config})
+        changes["num_contrast_classes"] = contrast_classes(setup.layout.texta_false_prob)
+    check_config(config := BertConfig.from_dict({**fields, **changes, **start.config}))
+    return config
 
 
-def _starting_model(start: Start, stored: Setup | None, setup: Setup, config: BertConfig, scst: bool) -> Any:
-    if start.from_scratch:
+def _starting_model(
+    start: Start,
+    weights: Mapping[str, Tensor] | None,
+    stored: Setup | None,
+    setup: Setup,
+    config: BertConfig,
+    scst: bool,
+) -> Any:
+    if weights is None:
         return model_class(setup)(config)
-    weights, before = read_weights(start.checkpoint), BertConfig.from_pretrained(start.checkpoint)
+    before = BertConfig.from_pretrained(start.checkpoint)
     same_head = all(
         vars(before).get(name, x) == x for name, x in vars(config).items() if name in _HEAD_FIELDS
     )

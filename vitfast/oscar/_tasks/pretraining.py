@@ -1,46 +1,56 @@
 """Pre-training: masked tokens, and telling a matched triple from one with other tags or other text."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vitfast.oscar._data.corpus import Corpus, Entry
-from vitfast.oscar._inputs import Example
+from vitfast.oscar._data.corpus import Entry, open_corpus
+from vitfast.oscar._inputs import POLLUTED_SHARE, Example
 from vitfast.oscar._losses import IGNORED
 from vitfast.oscar._pipeline import Pipeline
 from vitfast.oscar._tasks.split import Split, Training
-from vitfast.training import Run
+from vitfast.training import Run, fingerprint
 
 MATCHED, OTHER_TAGS, OTHER_TEXT = 0, 1, 2  # the released code's numbers; the paper swaps the last two
+TEXT_OR_TAGS, TAGS, ANSWER = 0, 1, 2  # textb_sample_mode: what takes the place of a triple's tags
 
-_POLLUTED_SHARE, _MOST_DRAWS = 0.5, 1000
+_MOST_DRAWS = 1000
 
 
 def contrast_classes(texta_false_prob: float) -> int:
-    if not 0 <= texta_false_prob <= _POLLUTED_SHARE:
-        raise ValueError(f"texta_false_prob must be from 0 to {_POLLUTED_SHARE}, not {texta_false_prob}")
-    return 3 if 0 < texta_false_prob < _POLLUTED_SHARE else 2
+    return 3 if 0 < texta_false_prob < POLLUTED_SHARE else 2
 
 
 class Triples(Split):
     def read(self) -> None:
-        self.images = Corpus(self.path, self.options.data_dir)
+        self.images = open_corpus(self.path, self.options.data_dir)
+        if self.setup.layout.textb_sample_mode == ANSWER and len(self.images.questions) < 2:
+            raise ValueError(f"{self.path} needs two questions or more for a textb sample mode of {ANSWER}")
+
+    def prepare(self, config: Any, batch_size: int) -> None:
+        super().prepare(config, batch_size)
+        self._other_text = min(OTHER_TEXT, getattr(config, "num_contrast_classes", 2) - 1)
+
+    def files(self) -> list[Path]:
+        return [self.images.file.path]
 
     def __len__(self) -> int:
         return len(self.images)
 
     def __getitem__(self, index: int) -> Example:
-        corpus, share = self.images, self.options.texta_false_prob
-        entry = text = tags = corpus[index]
-        label = MATCHED
-        if (dice := random.random()) < share:
-            text, label = self._of_another_image(entry), min(OTHER_TEXT, contrast_classes(share) - 1)
-        elif dice < _POLLUTED_SHARE:
-            tags, label = self._of_another_image(entry), OTHER_TAGS
-        example = self.inputs.masked_pair(text.text, corpus.image(entry, corpus.names(tags)))
+        corpus, layout = self.images, self.setup.layout
+        entry = text = corpus[index]
+        if (dice := random.random()) >= POLLUTED_SHARE:
+            names, label = corpus.names(entry), MATCHED
+        elif dice < layout.texta_false_prob or not layout.use_tags:
+            text, names, label = self._of_another_image(entry), corpus.names(entry), self._other_text
+        else:
+            names, label = self._other_tags(index, entry), OTHER_TAGS
+        example = self.inputs.masked_pair(text.text, corpus.image(entry, names))
         return {**example, "next_sentence_label": torch.tensor(label)}
 
     def predict(self, pipeline: Pipeline, run: Run, batch_size: int) -> list[Any]:
@@ -56,6 +66,15 @@ class Triples(Split):
         right_tokens, tokens, right_classes, classes = map(sum, zip(*predictions, strict=True))
         return {"token_accuracy": right_tokens / max(tokens, 1), "contrast_accuracy": right_classes / classes}
 
+    def _other_tags(self, index: int, entry: Entry) -> list[str]:
+        corpus, mode = self.images, self.setup.layout.textb_sample_mode
+        if mode == ANSWER:
+            while (row := corpus.questions[random.randrange(len(corpus.questions))]) == index:
+                pass
+            return corpus.names(corpus[row])
+        other = self._of_another_image(entry)
+        return [other.text] if mode == TEXT_OR_TAGS and random.random() < 0.5 else corpus.names(other)
+
     def _of_another_image(self, entry: Entry) -> Entry:
         for _ in range(_MOST_DRAWS):
             if (other := self.images[random.randrange(len(self))]).image != entry.image:
@@ -64,9 +83,27 @@ class Triples(Split):
 
 
 class Pretraining(Training):
-    def losses(self, batch: Example) -> Mapping[str, Tensor]:
-        total, *_, tokens = self.model(**batch, masked_only=True)
-        return {"token_loss": tokens, "contrast_loss": total - tokens}
+    """With a second corpus, a step takes a batch of each, and weighs their losses."""
+
+    extra: Split | None = None
+
+    def batches(self, run: Run) -> Iterator[Any]:
+        return zip(*(run.batches(x, self.collate) for x in (self.data, self.extra) if x), strict=True)
+
+    def losses(self, batch: Any) -> Mapping[str, Tensor]:
+        share, losses = self._extra_weight(), {}
+        for prefix, weight, part in zip(("", "extra_"), (1 - share, share), batch, strict=False):
+            total, *_, tokens = self.model(**part, masked_only=True)
+            losses[f"{prefix}token_loss"] = weight * tokens
+            losses[f"{prefix}contrast_loss"] = weight * (total - tokens)
+        return losses
 
     def recipe(self) -> dict[str, Any]:
-        return {**super().recipe(), "texta_false_prob": self.data.options.texta_false_prob}
+        recipe = {**super().recipe(), "--extra-loss-weight": self._extra_weight()}
+        if self.extra is not None:
+            recipe["--extra-textb-sample-mode"] = self.extra.setup.layout.textb_sample_mode
+            recipe["--extra-dataset-file"] = fingerprint(self.extra.recipe())
+        return recipe
+
+    def _extra_weight(self) -> float:
+        return 0.0 if self.extra is None else self.data.options.extra_loss_weight

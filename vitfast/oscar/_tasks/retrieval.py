@@ -9,7 +9,6 @@ import torch
 from torch.utils.data import default_collate
 
 from vitfast.oscar._data.captions import by_image, read_candidates, read_captions, read_keys
-from vitfast.oscar._data.images import Images, feature_files, label_files
 from vitfast.oscar._inputs import Example, Image
 from vitfast.oscar._pipeline import Matcher, Pipeline
 from vitfast.oscar._tasks.split import Split, write_predictions
@@ -38,8 +37,7 @@ class Pairs(Split):
             None if training or options.candidates is None else self._listed(options.candidates)
         )
 
-        features, tags = feature_files(options.features, self.path), self.setup.layout.use_tags
-        self.images = Images(features, label_files(options.labels, features) if tags else ())
+        self.images = self.open_images(tags := self.setup.layout.use_tags)
         for key in self.keys:
             self.images.require(key, str(self.path), tags)
 
@@ -58,6 +56,9 @@ class Pairs(Split):
         return [
             {**self.inputs.match(self._text(c), x), "labels": torch.tensor(label)} for label, (c, x) in pairs
         ]
+
+    def recipe(self) -> dict[str, Any]:
+        return {**super().recipe(), "--captions-per-image": self.options.captions_per_image}
 
     @staticmethod
     def collate(examples: list[Any]) -> Example:

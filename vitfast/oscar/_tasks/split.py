@@ -1,20 +1,24 @@
 """What the commands know of a task: a file of it is a `Split`, which trains, predicts and is scored."""
 
+import dataclasses
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from vitfast.io import COUNT, SHARE, Range, check_fields, check_limits, check_memory
+from vitfast.oscar._data.images import Images, feature_files, label_files
+from vitfast.oscar._decoding.generate import BEAMS
 from vitfast.oscar._encoder import check_width
 from vitfast.oscar._inputs import Example, Inputs
 from vitfast.oscar._optim import AdamW
 from vitfast.oscar._pipeline import Pipeline
 from vitfast.oscar._setup import Setup
-from vitfast.training import Run, Settings, Task
+from vitfast.training import Run, Settings, Task, fingerprint
 
 Purpose = Literal["train", "evaluate", "predict"]
 
@@ -25,25 +29,39 @@ class Options:
 
     features: Sequence[Path] = ()
     labels: Sequence[Path] = ()
+    valid_features: Sequence[Path] = ()
+    valid_labels: Sequence[Path] = ()
     answers: Path | None = None
     data_dir: Path | None = None
-    texta_false_prob: float = 0.25
+    extra_dataset_file: Path | None = None
+    extra_loss_weight: Annotated[float, SHARE] = 0.5
+    extra_textb_sample_mode: Annotated[int, Range(0, 2)] = 1
+    image_info: Path | None = None
     image_keys: Path | None = None
     candidates: Path | None = None
-    captions_per_image: int = 5
+    captions_per_image: Annotated[int, COUNT] = 5
     constrained: bool = False
     decoding: Mapping[str, Any] = field(default_factory=dict)
     metrics: Sequence[str] = ()
     scst: bool = False
-    samples: int = 5
+    samples: Annotated[int, BEAMS] = 5
     baseline: str = "greedy"
     cider_words: Path | None = None
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        check_limits(self.decoding, {"num_beams": BEAMS})
+
+    def for_held_out(self) -> "Options":
+        """With features of its own, held-out data never takes the training images' labels."""
+        labels = self.valid_labels or (() if self.valid_features else self.labels)
+        return dataclasses.replace(self, features=self.valid_features or self.features, labels=labels)
 
 
 class Split:
     """Indexing gives an example: with its labels in training, and otherwise what `predict` reads."""
 
-    images: Any  # with `first_width()` and `width`
+    images: Any  # an `Images` or a `Corpus`
 
     def __init__(self, path: Path, purpose: Purpose, setup: Setup, inputs: Inputs, options: Options) -> None:
         self.path, self.purpose, self.setup, self.inputs, self.options = path, purpose, setup, inputs, options
@@ -52,10 +70,34 @@ class Split:
     def read(self) -> None:
         raise NotImplementedError
 
-    def expect_width(self, width: int) -> None:
-        found, where = self.images.first_width()
-        check_width(found, width, where)
-        self.images.width = width
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def open_images(self, tags: bool, names: Sequence[str] = ()) -> Images:
+        """Those of `--features` and `--labels`. `names` are the usual ones of feature files."""
+        if not (tags or self.setup.layout.max_img_seq_length):
+            return Images(())
+        features = feature_files(self.options.features, self.path, names)
+        return Images(features, label_files(self.options.labels, features) if tags else ())
+
+    def prepare(self, config: Any, batch_size: int) -> None:
+        """Check that the data fits the model, and a batch of it the machine."""
+        layout, width = self.setup.layout, config.img_feature_dim
+        if self.images.feature_paths:
+            check_width((first := self.images.first_width())[0], width, first[1])
+        self.images.width, regions = width, layout.max_img_seq_length
+        square = layout.max_seq_a_length or layout.att_mask_type != "CLR"
+        each = 4 * regions * width + (layout.max_seq_length + regions) ** (2 if square else 1)
+        count = batch_size if self.purpose == "train" else min(batch_size, len(self))
+        check_memory(f"a batch of {count:,}", 2 * count * each, "--batch-size or --max-img-seq-length")
+
+    def files(self) -> list[Path]:
+        """Those that its examples come from."""
+        return [self.path]
+
+    def recipe(self) -> dict[str, Any]:
+        images = fingerprint(*self.images.paths)
+        return {"the training data": fingerprint(*self.files()), "the features or their labels": images}
 
     @staticmethod
     def collate(examples: list[Any]) -> Any:
@@ -77,15 +119,19 @@ def write_predictions(path: Path, value: Any) -> None:
 
 
 class Training(Task):
-    """Any task whose model returns its loss first."""
+    """Any task whose model returns its loss first. `start` is a fingerprint of the weights it began with."""
 
     model: Any
 
     def __init__(
-        self, pipeline: Pipeline, data: Split, evaluate: Callable[[Run], Mapping[str, float]] | None
+        self,
+        pipeline: Pipeline,
+        data: Split,
+        evaluate: Callable[[Run], Mapping[str, float]] | None,
+        start: str | None,
     ) -> None:
         super().__init__(pipeline.model, data)
-        self.pipeline, self._evaluate = pipeline, evaluate
+        self.pipeline, self._evaluate, self._start = pipeline, evaluate, start
 
     def collate(self, examples: list[Any]) -> Any:
         return self.data.collate(examples)
@@ -108,10 +154,14 @@ class Training(Task):
         self.pipeline.save(folder)
 
     def recipe(self) -> dict[str, Any]:
-        setup = self.pipeline.setup.to_dict()
+        setup, tokenizer = self.pipeline.setup, self.pipeline.tokenizer
         return {
-            "task": setup["task"],
+            "task": setup.task,
             "objective": type(self).__name__,
-            **setup["layout"],
-            **vars(self.model.config),
+            **dataclasses.asdict(setup.layout),
+            **self.model.config.to_dict(),
+            **self.data.recipe(),
+            **({"--model": self._start} if self._start else {}),
+            "the vocabulary": fingerprint(tokenizer.ids_to_tokens, tokenizer.do_lower_case),
+            "the answer set": fingerprint(list((setup.answers or {}).items())),
         }
