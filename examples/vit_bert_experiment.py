@@ -1,4 +1,4 @@
-"""A small, real ViT-BERT experiment: summed losses, plus distillation, plus gradient masking.
+"""A small, real ViT-BERT experiment, through vitfast's commands: two baselines and the method's three stages.
 
     sudo apt install dataset-fashion-mnist wordnet-base
     make vit-bert-experiment
@@ -8,171 +8,114 @@ University). Run it again to go on after an interruption.
 """
 
 import argparse
+import contextlib
 import gzip
 import json
 import random
+import shlex
+import statistics
 import sys
 from pathlib import Path
 
 import numpy as np
-import torch
-from matplotlib import pyplot
 from PIL import Image
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import ViTConfig, ViTImageProcessorPil
+from transformers import ViTConfig
 
-from vitfast import cli
-from vitfast.training import Settings, Task, train
-from vitfast.vit import ViTForImageClassification
+import vitfast.cli
 
 FASHION, WORDNET = Path("/usr/share/datasets/fashion-mnist"), Path("/usr/share/wordnet")
 CLASSES = ["top", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
 BERT = "google/bert_uncased_L-2_H-128_A-2"
-SIZE, PATCH, TOKENS, HELD_OUT_GLOSSES = 28, 7, 64, 5000
-METRICS = {"image/accuracy": "Image accuracy", "masked_tokens/accuracy": "Masked-token accuracy"}
+SIZE, PATCH, HELD_OUT_GLOSSES = 28, 7, 5000
+IMAGES, TEXT = "image/accuracy", "masked_tokens/accuracy"
+
+STUDENT = (
+    f"vit-bert pretrain --bert {BERT} --image-size {SIZE} --patch-size {PATCH} --channels 1 --no-augment "
+    "--images data/train --eval-images data/t10k --text data/train.txt --eval-text data/held-out.txt "
+    "--max-length 64 --batch-size 64 --text-batch-size 16"
+)
+TAUGHT = f"--image-teacher image-teacher --text-teacher {BERT} --alpha 0.5 --temperature 1"
+ARMS = {  # the options of each, and the metrics that it is trained for
+    "Images only": ("--only images", [IMAGES]),
+    "Text only": ("--only text", [TEXT]),
+    "Summed losses": ("--no-masking", [IMAGES, TEXT]),
+    "+ distillation": (f"--no-masking {TAUGHT}", [IMAGES, TEXT]),
+    "+ masking": (f"--beta 0.5 --delta 0.1 {TAUGHT}", [IMAGES, TEXT]),
+}
 
 
-def read_fashion(split):
-    """(N,28,28) pixels and (N) labels, from the bytes after each file's header."""
-    pixels = gzip.decompress((FASHION / f"{split}-images-idx3-ubyte.gz").read_bytes())[16:]
-    labels = gzip.decompress((FASHION / f"{split}-labels-idx1-ubyte.gz").read_bytes())[8:]
-    return np.frombuffer(pixels, np.uint8).reshape(-1, SIZE, SIZE), np.frombuffer(labels, np.uint8)
-
-
-def write_data(folder):
+def write_data(folder: Path) -> None:
     for split in ("train", "t10k"):
+        pixels = gzip.decompress((FASHION / f"{split}-images-idx3-ubyte.gz").read_bytes())[16:]
+        labels = gzip.decompress((FASHION / f"{split}-labels-idx1-ubyte.gz").read_bytes())[8:]
         for name in CLASSES:
             (folder / split / name).mkdir(parents=True, exist_ok=True)
-        for index, (pixels, label) in enumerate(zip(*read_fashion(split), strict=True)):
-            Image.fromarray(pixels).save(folder / split / CLASSES[label] / f"{index}.png")
+        for index, picture in enumerate(np.frombuffer(pixels, np.uint8).reshape(-1, SIZE, SIZE)):
+            Image.fromarray(picture).save(folder / split / CLASSES[labels[index]] / f"{index}.png")
     lines = [line for path in sorted(WORDNET.glob("data.*")) for line in path.read_text().splitlines()]
     glosses = sorted({line.partition(" | ")[2].strip() + ".\n" for line in lines if " | " in line})
     random.Random(0).shuffle(glosses)
     (folder / "train.txt").write_text("".join(glosses[HELD_OUT_GLOSSES:]))
     (folder / "held-out.txt").write_text("".join(glosses[:HELD_OUT_GLOSSES]))
+    (folder / "complete").touch()
 
 
-class TrainTeacher(Task):
-    """A ViT of the student's width and depth, which sees only pictures, and sees them for longer."""
-
-    def __init__(self):
-        config = ViTConfig(
-            image_size=SIZE,
-            patch_size=PATCH,
-            num_channels=1,
-            hidden_size=128,
-            intermediate_size=512,
-            num_hidden_layers=2,
-            num_attention_heads=4,
-            id2label=dict(enumerate(CLASSES)),
-        )
-        super().__init__(ViTForImageClassification(config), self.examples("train"))
-
-    def examples(self, split):
-        pixels, labels = map(torch.tensor, read_fashion(split))
-        return torch.utils.data.TensorDataset(pixels[:, None] / 127.5 - 1, labels.long())
-
-    def losses(self, batch):
-        return {"loss": self.model(batch[0], labels=batch[1]).loss}
-
-    def evaluate(self, run):
-        def right(batch):
-            return (self.model(batch[0]).logits.argmax(dim=1) == batch[1]).tolist()
-
-        return {"image/accuracy": np.mean(run.map(right, self.examples("t10k"), self.collate))}
-
-    def save(self, folder):
-        super().save(folder)
-        ViTImageProcessorPil(size=SIZE, image_mean=[0.5], image_std=[0.5]).save_pretrained(folder)
+def trained(out: str, command: str) -> dict[str, float]:
+    """The metrics of `vitfast COMMAND`, which is skipped if it has finished and resumed if it has begun."""
+    metrics, command = Path(out, "metrics.json"), f"{command} --out {out} --resume --save-every 100 --keep 1"
+    if not metrics.exists():
+        print(f"\n$ vitfast {command}", file=sys.stderr)
+        if status := vitfast.cli.main(shlex.split(command)):
+            sys.exit(status)
+    return json.loads(metrics.read_text())
 
 
-def vit_bert(command, **options):
-    flags = [f"--{name.replace('_', '-')}" + ("" if v is True else f"={v}") for name, v in options.items()]
-    if status := cli.main(["vit-bert", command, *flags]):
-        sys.exit(status)
-
-
-def score_text_teacher(out):
-    """With norm="post" and no training, the text path is the teacher itself."""
-    vit_bert(
-        "pretrain",
-        **data_options(out) | {"out": out / "text-teacher", "norm": "post", "no_masking": True},
-        **{"steps": 1, "lr": 0},
+def train_teachers(steps: int) -> dict[str, float]:
+    """The ViT has the student's width and depth, and sees six times as many pictures."""
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
+    ViTConfig(**sizes, image_size=SIZE, patch_size=PATCH, num_channels=1).save_pretrained("untrained-vit")
+    vit = trained(
+        "image-teacher",
+        "vit finetune --model untrained-vit --from-scratch --train data/train --eval data/t10k --no-augment "
+        f"--steps {3 * steps} --batch-size 128 --lr 1e-3",
     )
-    return {"masked_tokens/accuracy": metrics_of(out / "text-teacher")["masked_tokens/accuracy"]}
+    # With norm "post" and no learning, the student's text path is the published BERT.
+    bert = trained("text-teacher", f"{STUDENT} --only text --norm post --steps 1 --lr 0")
+    return {IMAGES: vit["accuracy"], TEXT: bert[TEXT]}
 
 
-def data_options(out):
-    return {
-        "images": out / "data/train",
-        "eval_images": out / "data/t10k",
-        "text": out / "data/train.txt",
-        "eval_text": out / "data/held-out.txt",
-        "bert": BERT,
-        "image_size": SIZE,
-        "patch_size": PATCH,
-        "channels": 1,
-        "no_augment": True,
-        "max_length": TOKENS,
-        "batch_size": 64,
-        "text_batch_size": 16,
-        "resume": True,
-    }
+def train_students(name: str, steps: int, seeds: int) -> list[str]:
+    """A row of the table: the mean and the standard deviation over the seeds."""
+    (options, metrics), folder = ARMS[name], name.strip("+ ").lower().replace(" ", "-")
+    command = f"{STUDENT} {options} --steps {steps} --interval {max(steps // 20, 1)} --lr 1e-3"
+    runs = [trained(f"{folder}-{seed}", f"{command} --seed {seed}") for seed in range(seeds)]
+    cells = {IMAGES: "", TEXT: ""}
+    for metric in metrics:
+        percents = [100 * run[metric] for run in runs]
+        cells[metric] = f"{statistics.mean(percents):.1f} ± {statistics.stdev(percents):.1f}"
+    return [name, *cells.values()]
 
 
-def metrics_of(run):
-    return json.loads((run / "metrics.json").read_text())
-
-
-def plot(runs, teachers, path):
-    figure, axes = pyplot.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
-    logs = {name: EventAccumulator(str(folder / "logs")).Reload() for name, folder in runs.items()}
-    for axis, (metric, title) in zip(axes, METRICS.items(), strict=True):
-        for name, log in logs.items():
-            points = log.Scalars(f"eval/{metric}")
-            axis.plot([p.step for p in points], [100 * p.value for p in points], marker="o", label=name)
-        axis.axhline(100 * teachers[metric], color="grey", linestyle="--", label="teacher")
-        axis.set(title=f"{title}, held out (%)", xlabel="step")
-    axes[0].legend()
-    figure.savefig(path, dpi=100)
-
-
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("build/vit-bert-experiment"))
-    parser.add_argument(
-        "--steps", type=int, default=800, help="of each student; the teacher takes 3 times that"
-    )
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=300, help="of each student")
+    parser.add_argument("--seeds", type=int, default=3, choices=range(2, 101), metavar="N")
     args = parser.parse_args()
-    out, steps = args.out, args.steps
     if not (FASHION.is_dir() and WORDNET.is_dir()):
         sys.exit("The data is missing. Install it with: sudo apt install dataset-fashion-mnist wordnet-base")
-    if not (out / "data/held-out.txt").exists():
-        write_data(out / "data")
 
-    torch.manual_seed(args.seed)
-    recipe = {"steps": 3 * steps, "batch_size": 128, "lr": 1e-3, "seed": args.seed, "resume": True}
-    teachers = train(TrainTeacher(), Settings(out=out / "image-teacher", **recipe)) | score_text_teacher(out)
-
-    common = data_options(out) | {"steps": steps, "lr": 1e-3, "seed": args.seed, "eval_every": steps // 4}
-    taught = {"image_teacher": out / "image-teacher", "text_teacher": BERT, "alpha": 0.5, "temperature": 1}
-    arms = {
-        "summed losses": {"no_masking": True},
-        "+ distillation": {"no_masking": True, **taught},
-        "+ masking": {"beta": 0.5, "delta": 0.1, "interval": max(steps // 20, 1), **taught},
-    }
-    runs = {name: out / name.strip("+ ").replace(" ", "-") for name in arms}
-    for name, options in arms.items():
-        vit_bert("pretrain", out=runs[name], **common, **options)
-
-    results = {name: metrics_of(folder) for name, folder in runs.items()} | {"each teacher": teachers}
-    rows = [["", *METRICS.values()], ["---"] * 3]
-    rows += [[name, *(f"{found[metric]:.1%}" for metric in METRICS)] for name, found in results.items()]
+    (out := args.out / f"{args.steps}-steps").mkdir(parents=True, exist_ok=True)
+    with contextlib.chdir(out):
+        if not Path("data/complete").exists():
+            write_data(Path("data"))
+        teachers = train_teachers(args.steps)
+        rows = [["", "Image accuracy (%)", "Masked-token accuracy (%)"], ["---"] * 3]
+        rows += [train_students(name, args.steps, args.seeds) for name in ARMS]
+    rows.append(["Each teacher", *(f"{100 * value:.1f}" for value in teachers.values())])
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    (out / "results.md").write_text(table)
-    plot(runs, teachers, out / "results.png")
-    print(f"{table}The plot is {out / 'results.png'}")
+    (out / "results.md").write_text(table, encoding="utf-8")
+    print(table)
 
 
 if __name__ == "__main__":

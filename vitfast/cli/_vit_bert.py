@@ -35,6 +35,7 @@ def _add_pretrain(parser: argparse.ArgumentParser) -> None:
     _option(data, "--eval-text", "held-out text", nargs="+", metavar="PATH")
     _option(data, "--text-batch-size", "texts a step, if not as many as pictures", type=positive, metavar="N")
     _option(data, "--next-sentence", "also predict whether two texts are adjacent", action="store_true")
+    _option(data, "--only", "learn from one kind alone, as a baseline", choices=["images", "text"])
     _add_augment(data)
     _add_length(data, masked=True)
 

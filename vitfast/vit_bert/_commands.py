@@ -46,7 +46,7 @@ def pretraining(args: Namespace, settings: Settings) -> Pretraining:
         _check_length(args.max_length, text_teacher.model.config, "the text teacher")
 
     masking = None
-    if args.masking:
+    if args.masking and not args.only:
         shared = model.encoder.parameters()
         masking = IterativeMasking(shared, args.beta, args.delta, args.interval, scope=args.scope)
         steps = settings.steps_for(len(images))
@@ -78,6 +78,7 @@ def pretraining(args: Namespace, settings: Settings) -> Pretraining:
         text_teacher=text_teacher,
         blend=Blend(args.alpha, args.temperature, args.scale_kl),
         masking=masking,
+        only=args.only,
     )
 
 

@@ -74,20 +74,24 @@ class Pretraining(_ViTBertTask):
         text_teacher: TextTeacher | None,
         blend: Blend,
         masking: IterativeMasking | None,
+        only: str | None,
     ) -> None:
         super().__init__(*common)
         self.text, self.text_batch_size = text, text_batch_size
         self.image_teacher, self.text_teacher = image_teacher, text_teacher
-        self.blend, self.masking = blend, masking
+        self.blend, self.masking, self.only = blend, masking, only
 
     def batches(self, run: Run) -> Iterator[Any]:
         for teacher in (self.image_teacher, self.text_teacher):
             if teacher is not None:
                 teacher.to(run.device)
         texts = run.batches(self.text, self.text.collate, self.text_batch_size)
-        return zip(texts, super().batches(run), strict=True)
+        images = super().batches(run)  # both are made, so that a baseline sees its kind in the same order
+        return {"text": texts, "images": images, None: zip(texts, images, strict=True)}[self.only]
 
     def step(self, batches: Sequence[Any], run: Run) -> Mapping[str, Tensor | float]:
+        if self.only:
+            return super().step(batches, run)
         texts, images = zip(*batches, strict=True)
         values = dict(super().step(texts, run))
         with nullcontext() if self.masking is None else self.masking.image_gradients():
