@@ -30,7 +30,13 @@ class _Classifier(Pretrained):
         head_mask: Tensor | None = None,
         img_feats: Tensor | None = None,
     ) -> tuple[Any, ...]:
-        """Returns the loss if there are labels, the logits, and what the config adds."""
+        """Returns the loss if there are labels, the logits, and what the config adds.
+
+        Args:
+            input_ids, token_type_ids, attention_mask, position_ids, head_mask, img_feats: as for
+                `BertImgModel`. The multiple-choice classes take a dimension of choices after the batch.
+            labels: the classes, or a score for each class under the "bce" and "kl" losses.
+        """
         inputs = self._sequences(
             input_ids=input_ids,
             token_type_ids=token_type_ids,
@@ -55,7 +61,11 @@ class _Classifier(Pretrained):
 
 
 class ImageBertForSequenceClassification(_Classifier):
-    """For VQA, GQA and retrieval."""
+    """For VQA, GQA and retrieval.
+
+    Args:
+        config: a `BertConfig`. `num_labels`, `classifier` and `loss_type` describe the head.
+    """
 
     def __init__(self, config: Any) -> None:
         super().__init__(config, 1, config.num_labels)
@@ -77,7 +87,11 @@ class _MultipleChoice(_Classifier):
 
 
 class ImageBertForMultipleChoice(_MultipleChoice):
-    """For NLVR2. Inputs are (batch, choices, ...), and the choices are classified together."""
+    """For NLVR2. Inputs are (batch, choices, ...), and the choices are classified together.
+
+    Args:
+        config: a `BertConfig`. `num_choice`, `num_labels`, `classifier` and `loss_type` describe the head.
+    """
 
     def __init__(self, config: Any) -> None:
         choices = required(config, "num_choice", "the sequences of one example")
@@ -94,7 +108,11 @@ class ImageBertForMultipleChoice(_MultipleChoice):
 
 
 class OscarForMultipleChoice(_MultipleChoice):
-    """Inputs are (batch, choices, ...), and each choice is classified alone: logits have a row for each."""
+    """Inputs are (batch, choices, ...), and each choice is classified alone: logits have a row for each.
+
+    Args:
+        config: a `BertConfig`. `classifier` and `loss_type` describe the head.
+    """
 
     def __init__(self, config: Any) -> None:
         super().__init__(config, 1, 2 if hasattr(config, "classifier") else config.num_labels)

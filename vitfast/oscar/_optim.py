@@ -16,6 +16,14 @@ class AdamW(Optimizer):
     """The 2019 AdamW: `eps` joins sqrt(v) before the bias correction, and the decay follows the step.
 
     Both differences from torch's only rescale its arguments, so a step is still torch's one fused kernel.
+
+    Args:
+        params: the parameters, or groups of them with settings of their own.
+        lr: the learning rate.
+        betas: the decay of the gradient's running mean, and of its square's.
+        eps: keeps the divisor above zero.
+        weight_decay: each step shrinks the weights by `lr` times this.
+        correct_bias: False leaves out the correction of both means, as BERT's own optimizer did.
     """
 
     def __init__(
@@ -73,7 +81,13 @@ class AdamW(Optimizer):
 
 
 class WarmupConstantSchedule(LambdaLR):
-    """The rate rises from 0 over `warmup_steps`, and stays."""
+    """The rate rises from 0 over `warmup_steps`, and stays.
+
+    Args:
+        optimizer: the one whose rates are scaled.
+        warmup_steps: the steps to the full rate.
+        last_epoch: the last step that was taken, or -1 to start anew.
+    """
 
     def __init__(self, optimizer: Optimizer, warmup_steps: int, last_epoch: int = -1) -> None:
         super().__init__(
@@ -82,7 +96,14 @@ class WarmupConstantSchedule(LambdaLR):
 
 
 class WarmupLinearSchedule(LambdaLR):
-    """The rate rises from 0 over `warmup_steps`, and falls to 0 at step `t_total`."""
+    """The rate rises from 0 over `warmup_steps`, and falls to 0 at step `t_total`.
+
+    Args:
+        optimizer: the one whose rates are scaled.
+        warmup_steps: the steps to the full rate.
+        t_total: the run's length in steps.
+        last_epoch: the last step that was taken, or -1 to start anew.
+    """
 
     def __init__(self, optimizer: Optimizer, warmup_steps: int, t_total: int, last_epoch: int = -1) -> None:
         def factor(step: int) -> float:

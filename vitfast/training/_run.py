@@ -23,6 +23,9 @@ Collate = Callable[[list[Any]], Any]
 class Run:
     """Made by `train`. For evaluation alone, make one, move the model to `device` and call `map`.
 
+    Args:
+        settings: the run's `Settings`.
+
     Attributes:
         step: optimizer steps done so far, of `steps`.
     """
@@ -51,11 +54,19 @@ class Run:
         return torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32)
 
     def backward(self, loss: Tensor) -> None:
-        """Backward, with float16's loss scale. The loop takes the scale off once, after the all-reduce."""
+        """Backward, with float16's loss scale. The loop takes the scale off once, after the all-reduce.
+
+        Args:
+            loss: a scalar.
+        """
         self.scaler.scale(loss).backward()
 
     def average_(self, tensors: Sequence[Tensor]) -> None:
-        """Replace each float tensor by its mean over the ranks, in one all-reduce."""
+        """Replace each float tensor by its mean over the ranks, in one all-reduce.
+
+        Args:
+            tensors: of the same shapes on every rank.
+        """
         if self.ranks == 1 or not tensors:
             return
         flat = torch.cat([tensor.flatten() for tensor in tensors]).div_(self.ranks)
@@ -64,11 +75,21 @@ class Run:
             tensor.copy_(mean.view(tensor.shape))
 
     def gather(self, items: list[Any]) -> list[Any]:
-        """Every rank's items, in order of rank, on every rank."""
+        """Every rank's items, in order of rank, on every rank.
+
+        Args:
+            items: this rank's. They must be picklable.
+        """
         return self._accelerate.utils.gather_object(items)
 
     def batches(self, data: Any, collate: Collate, batch_size: int | None = None) -> Iterator[Any]:
-        """This rank's share of endless shuffled batches, `accumulate` of them a step, from `step` on."""
+        """This rank's share of endless shuffled batches, `accumulate` of them a step, from `step` on.
+
+        Args:
+            data: has `len` and integer indexing.
+            collate: makes a batch of a list of examples.
+            batch_size: examples a step over all ranks, by default that of the settings.
+        """
         batch_size = batch_size or self.settings.batch_size
         parts = self.ranks * self.settings.accumulate
         if not len(data):
@@ -94,8 +115,13 @@ class Run:
     ) -> list[Any]:
         """The items that `function` makes of each batch of `data`, in order, on every rank.
 
-        Ranks share out the batches, and no example is dropped or repeated. `function` runs under autocast and
-        returns values that are on the host. `batch_size` is per rank, by default that of a training pass.
+        Ranks share out the batches, and no example is dropped or repeated.
+
+        Args:
+            function: runs on each batch under autocast, and returns values that are on the host.
+            data: has `len` and integer indexing.
+            collate: makes a batch of a list of examples.
+            batch_size: for each rank, by default that of a training pass.
         """
         size = batch_size or math.ceil(self.settings.batch_size / self.ranks / self.settings.accumulate)
         starts = range(0, len(data), size)[self.rank :: self.ranks]

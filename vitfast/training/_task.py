@@ -17,6 +17,7 @@ class Task:
     """A model, its data and its loss. Override `losses`; every other method has a default.
 
     Args:
+        model: what is trained.
         data: has `len` and integer indexing. It may draw from the global generators of torch, numpy and
             `random`, which are seeded for each example.
     """
@@ -25,22 +26,43 @@ class Task:
         self.model, self.data = model, data
 
     def collate(self, examples: list[Any]) -> Any:
+        """Make a batch. The default is torch's.
+
+        Args:
+            examples: items of `data`.
+        """
         return default_collate(examples)
 
     def losses(self, batch: Any) -> Mapping[str, Tensor]:
-        """Named means over a batch, whose sum is minimised. Called under autocast, batch on the device."""
+        """Named means over a batch, whose sum is minimised. Called under autocast.
+
+        Args:
+            batch: what `collate` made, on the device.
+        """
         raise NotImplementedError
 
     def evaluate(self, run: Run) -> Mapping[str, float]:
-        """Metrics, usually from `run.map`. Called on every rank, in eval mode and without gradients."""
+        """Metrics, usually from `run.map`. Called on every rank, in eval mode and without gradients.
+
+        Args:
+            run: this rank's view of the run.
+        """
         return {}
 
     def batches(self, run: Run) -> Iterator[Any]:
-        """This rank's batches from `run.step` on. Zip several `run.batches` for several sources."""
+        """This rank's batches from `run.step` on. Zip several `run.batches` for several sources.
+
+        Args:
+            run: this rank's view of the run.
+        """
         return run.batches(self.data, self.collate)
 
     def step(self, batches: Sequence[Any], run: Run) -> Mapping[str, Tensor | float]:
-        """Leave this rank's gradients in `.grad`, from its `accumulate` batches, through `run.backward`.
+        """Leave this rank's gradients in `.grad`, through `run.backward`.
+
+        Args:
+            batches: this rank's `accumulate` batches.
+            run: this rank's view of the run.
 
         Returns:
             Numbers to log, under the same names on every rank. One that is not finite ends the run.
@@ -55,7 +77,11 @@ class Task:
         return means
 
     def optimizer(self, settings: Settings) -> torch.optim.Optimizer:
-        """AdamW, with no decay on biases and norms. The model is on its device by now."""
+        """AdamW, with no decay on biases and norms. The model is on its device by now.
+
+        Args:
+            settings: the run's, with `lr` and `weight_decay`.
+        """
         params = [param for param in self.model.parameters() if param.requires_grad]
         groups: list[dict[str, Any]] = [
             {"params": [param for param in params if param.dim() > 1]},
@@ -64,13 +90,21 @@ class Task:
         return torch.optim.AdamW(groups, settings.lr, weight_decay=settings.weight_decay, fused=True)
 
     def schedule(self, run: Run) -> float:
-        """The factor on each group's learning rate at `run.step`: linear warm-up, then linear decay."""
+        """The factor on each group's learning rate at `run.step`: linear warm-up, then linear decay.
+
+        Args:
+            run: gives `step`, `warmup_steps` and `steps`.
+        """
         if run.step < run.warmup_steps:
             return (run.step + 1) / run.warmup_steps
         return (run.steps - run.step) / (run.steps - run.warmup_steps)
 
     def save(self, folder: Path) -> None:
-        """Write what users load: the model, its tokenizer. The files move into `out` once all are whole."""
+        """Write what users load: the model, its tokenizer. The files move into `out` once all are whole.
+
+        Args:
+            folder: an empty one, to write into.
+        """
         if hasattr(self.model, "save_pretrained"):
             self.model.save_pretrained(folder)  # type: ignore[operator]
 
@@ -86,4 +120,8 @@ class Task:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+        """Take up that state when a run resumes.
+
+        Args:
+            state: what `state_dict` returned.
+        """

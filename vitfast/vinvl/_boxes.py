@@ -13,6 +13,10 @@ _LARGEST_LOG_GROWTH = math.log(1000 / 16)
 class BoxList:
     """One image's boxes, and named fields with an entry per box.
 
+    Args:
+        image_size: the image's (width, height).
+        mode: "xyxy" if `bbox` holds two corners, or "xywh" for a corner and the sides.
+
     Attributes:
         bbox: float32 (n,4).
         size: the image's (width, height).
@@ -31,19 +35,39 @@ class BoxList:
         self.extra_fields: dict[str, Any] = {}
 
     def add_field(self, field: str, field_data: Any) -> None:
+        """Add or replace a field.
+
+        Args:
+            field: its name.
+            field_data: an entry for each box.
+        """
         self.extra_fields[field] = field_data
 
     def get_field(self, field: str) -> Any:
+        """A field's entries.
+
+        Args:
+            field: its name.
+        """
         return self.extra_fields[field]
 
     def has_field(self, field: str) -> bool:
+        """Whether there is such a field.
+
+        Args:
+            field: its name.
+        """
         return field in self.extra_fields
 
     def fields(self) -> list[str]:
         return list(self.extra_fields)
 
     def convert(self, mode: str) -> "BoxList":
-        """The same boxes as "xyxy" or "xywh"."""
+        """The same boxes in another form.
+
+        Args:
+            mode: "xyxy" or "xywh".
+        """
         if mode == self.mode:
             return self
         low, rest = self.bbox.split(2, 1)
@@ -51,11 +75,20 @@ class BoxList:
         return self._with(torch.cat([low, rest], 1), mode=mode)
 
     def resize(self, size: Sequence[int]) -> "BoxList":
-        """The boxes in the same image scaled to (width, height)."""
+        """The boxes in the same image at another scale.
+
+        Args:
+            size: the new (width, height).
+        """
         ratios = [new / old for new, old in zip(size, self.size, strict=True)]
         return self._with(self.bbox * self.bbox.new_tensor(ratios * 2), size=size)
 
     def to(self, device: torch.device | str) -> "BoxList":
+        """The boxes and their fields on another device.
+
+        Args:
+            device: where to.
+        """
         moved = self._with(self.bbox.to(device))
         moved.extra_fields = {
             k: v.to(device) if hasattr(v, "to") else v for k, v in self.extra_fields.items()

@@ -11,8 +11,15 @@ Name = str | os.PathLike[str]
 
 
 class Scored(NamedTuple):
+    """A caption, an answer or a text to match.
+
+    Args:
+        text: the words.
+        score: the model's confidence, from 0 to 1.
+    """
+
     text: str
-    score: float  # from 0 to 1
+    score: float
 
 
 class _Reader:
@@ -55,10 +62,12 @@ class _Reader:
 
 
 class Captioner(_Reader):
-    """
+    """Describes a picture in a sentence.
+
     Args:
         model: an OSCAR+ captioning checkpoint, as a folder or a Hugging Face name.
         detector: a `RegionExtractor`, or what makes one with `options`.
+        options: arguments of `RegionExtractor`.
     """
 
     _task = "caption"
@@ -72,7 +81,13 @@ class Captioner(_Reader):
 
 
 class Answerer(_Reader):
-    """As `Captioner`, with a VQA or GQA checkpoint. `answers` is its ans2label file, if it holds none."""
+    """Answers questions about a picture.
+
+    Args:
+        model: an OSCAR+ checkpoint for VQA or GQA, as a folder or a Hugging Face name.
+        detector, options: as for `Captioner`.
+        answers: the checkpoint's ans2label file, if it holds none.
+    """
 
     _task = "vqa"
 
@@ -94,7 +109,12 @@ class Answerer(_Reader):
 
 
 class Matcher(_Reader):
-    """As `Captioner`, with a retrieval checkpoint."""
+    """Scores how well texts describe a picture.
+
+    Args:
+        model: an OSCAR+ retrieval checkpoint, as a folder or a Hugging Face name.
+        detector, options: as for `Captioner`.
+    """
 
     _task = "retrieval"
 

@@ -14,6 +14,9 @@ class ViTBertConfig(BertConfig):
     Args:
         norm: "pre" normalises before each sublayer, as ViT does; "post" after it, as BERT does.
         heads: the names of each task head's outputs. `ViTBert.add_head` keeps it up to date.
+        image_size, patch_size: the sides of a picture and of a patch, in pixels.
+        num_channels: 3 for colour, or 1 for grey.
+        format_version: of the saved folder.
     """
 
     model_type = "vit-bert"
@@ -27,12 +30,20 @@ class ViTBertConfig(BertConfig):
 
     @classmethod
     def base(cls, **changes: Any) -> "ViTBertConfig":
-        """The sizes of BERT-base and ViT-B/16, which are also the defaults."""
+        """The sizes of BERT-base and ViT-B/16, which are also the defaults.
+
+        Args:
+            changes: fields to set otherwise.
+        """
         return cls(**changes)
 
     @classmethod
     def large(cls, **changes: Any) -> "ViTBertConfig":
-        """The sizes of BERT-large and ViT-L/16."""
+        """The sizes of BERT-large and ViT-L/16.
+
+        Args:
+            changes: fields to set otherwise.
+        """
         sizes = dict(hidden_size=1024, num_hidden_layers=24, num_attention_heads=16, intermediate_size=4096)  # noqa: C408
         return cls(**sizes | changes)
 

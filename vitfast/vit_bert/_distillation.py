@@ -35,6 +35,8 @@ def distillation_loss(
     Args:
         student_logits, teacher_logits: (..., classes). Half precision is widened to float32.
         labels: (...), with -100 for rows to leave out. If all are left out, the loss is zero.
+        alpha: the teacher's share of the loss, from 0 to 1.
+        temperature: above 1, it softens both distributions.
         scale_kl: multiply the KL by temperature², which keeps its gradient's size as the temperature rises.
     """
     check_tensor("student_logits", student_logits)
@@ -90,7 +92,11 @@ class _Teacher(nn.Module):
 
 
 class TextTeacher(_Teacher):
-    """Freezes a `BertForMaskedLM` or `BertForPreTraining`, of transformers or vitfast."""
+    """Gives a frozen BERT's predictions of the masked tokens.
+
+    Args:
+        model: a `BertForMaskedLM` or `BertForPreTraining`, of transformers or vitfast.
+    """
 
     def __init__(self, model: Any) -> None:
         if not hasattr(getattr(model, "cls", None), "predictions"):
@@ -108,7 +114,12 @@ class TextTeacher(_Teacher):
         *,
         labels: Tensor,
     ) -> Tensor:
-        """(labelled positions, vocabulary), as the student's "masked_tokens" head gives them."""
+        """(labelled positions, vocabulary), as the student's "masked_tokens" head gives them.
+
+        Args:
+            input_ids, attention_mask, token_type_ids: (batch, tokens), as BERT takes them.
+            labels: (batch, tokens), with -100 where nothing is predicted.
+        """
         bert, rows = self.model.bert, labels != UNLABELLED
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
         hidden = bert(**inputs, _rows=rows)[0] if isinstance(bert, BertModel) else bert(**inputs)[0][rows]
@@ -116,12 +127,10 @@ class TextTeacher(_Teacher):
 
 
 class ImageTeacher(_Teacher):
-    """Freezes a `ViTForImageClassification`, of transformers or vitfast, or a `vitfast.vit.ViT`.
-
-    It takes the student's `pixel_values`, which lie between -1 and 1. A teacher with a `config` is given them
-    at its own size and number of channels.
+    """Gives a frozen ViT's predictions of the student's classes.
 
     Args:
+        model: a `ViTForImageClassification`, of transformers or vitfast, or a `vitfast.vit.ViT`.
         classes: the student's classes. The teacher must have the same, in any order; its logits come in this.
         mean, std: the normalisation that the teacher was trained with, of pixels between 0 and 1.
     """
@@ -152,6 +161,12 @@ class ImageTeacher(_Teacher):
 
     @torch.no_grad()
     def forward(self, pixel_values: Tensor) -> Tensor:
+        """The logits, (batch, classes).
+
+        Args:
+            pixel_values: the student's, which lie between -1 and 1. A teacher with a `config` is given them
+                at its own size and number of channels.
+        """
         pixels = (pixel_values.float() + 1) / 2
         if (config := getattr(self.model, "config", None)) is not None:
             size = (

@@ -91,6 +91,11 @@ class IterativeMasking:
         return {**self.mask.state_dict(), "schedule": torch.tensor([self.updates, self._steps_to_update])}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Go on with a saved mask, from its place in the schedule.
+
+        Args:
+            state: what `state_dict` returned.
+        """
         if "schedule" not in state:
             raise ValueError("state is not an IterativeMasking's state_dict: it has no 'schedule'")
         self.mask.load_state_dict(state)

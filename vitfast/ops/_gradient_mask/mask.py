@@ -69,6 +69,9 @@ class GradientMask:
         A text gradient that cannot hold its result (None, expanded, or the same memory as another) is
         replaced by a new tensor, in the list `text_grads` too. A pair of None stays None.
 
+        Args:
+            text_grads, image_grads: one gradient for each parameter, from each of the two losses.
+
         Returns:
             The merged gradients.
         """
@@ -83,6 +86,10 @@ class GradientMask:
     @torch.no_grad()
     def merge_one_(self, index: int, text_grad: Tensor | None, image_grad: Tensor | None) -> Tensor | None:
         """`merge_` for parameter `index` alone, so that each image gradient can go as soon as it is made.
+
+        Args:
+            index: the parameter's place in `params`.
+            text_grad, image_grad: its two gradients.
 
         Returns:
             The merged gradient: `text_grad` itself, unless that could not hold it.
@@ -99,6 +106,10 @@ class GradientMask:
 
         Ties go by parameter order, then by rising index. With scope "tensor", each parameter clears that
         share of its own elements.
+
+        Args:
+            text_grads: one gradient for each parameter.
+            fraction: from 0 to 1.
 
         Raises:
             ValueError: a gradient is infinite or NaN where the mask is set. The mask is left as it was.
@@ -123,7 +134,11 @@ class GradientMask:
         }
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Take the bits of a mask over parameters of the same shapes. On an error nothing changes."""
+        """Take the bits of a mask over parameters of the same shapes. On an error nothing changes.
+
+        Args:
+            state: what `state_dict` returned.
+        """
         if not isinstance(state, Mapping) or "version" not in state:
             raise ValueError("state is not a GradientMask's state_dict: it has no 'version'")
         if (version := int(state["version"])) != FORMAT_VERSION:

@@ -1,0 +1,39 @@
+site_name: vitfast
+site_dir: build/site
+use_directory_urls: false  # so that the site can be read from disk
+strict: true
+validation:
+  links: { absolute_links: warn, anchors: warn, unrecognized_links: warn }
+
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy]
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 3
+      slugify: !!python/object/apply:pymdownx.slugs.slugify { kwds: { case: lower } }  # as GitHub does
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
+            docstring_section_style: list
+            filters: ["!^_"]
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_source: false
