@@ -1,6 +1,7 @@
 """Fused kernels and drop-in models for short-sequence vision and vision-language encoders."""
 
 from vitfast import ops
+from vitfast._attention_interface import register_attention
 from vitfast._fuse import freeze, fuse
 from vitfast.nn import explain, unfreeze
 from vitfast.ops import FallbackWarning, GradientMask, backend
@@ -14,6 +15,7 @@ __all__ = [
     "freeze",
     "fuse",
     "ops",
+    "register_attention",
     "unfreeze",
 ]
 

@@ -6,19 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
+import vitfast
 from tests.support.twins import MASK, assert_close, tiny_bert, tiny_vit, twins
 from vitfast.bert import BertModel
-from vitfast.nn._blocks import bert_block, vit_block
-from vitfast.nn._encoder import encode
+from vitfast.nn import KeyValueCache, encode, plan_of
 from vitfast.nn._packing import visible_keys
 from vitfast.vit import ViTModel
 
 
 def stack(pre_norm, device="cpu"):
-    if pre_norm:
-        model = twins(ViTModel, tiny_vit(), device)[0]
-        return {"layers": [vit_block(layer) for layer in model.layers], "final_norm": model.layernorm}
-    return {"layers": [bert_block(layer) for layer in twins(BertModel, tiny_bert(), device)[0].encoder.layer]}
+    model_class, config = (ViTModel, tiny_vit()) if pre_norm else (BertModel, tiny_bert())
+    return {"plan": plan_of(twins(model_class, config, device)[0])}
 
 
 @pytest.mark.parametrize("pre_norm", [False, True])
@@ -76,16 +74,14 @@ def test_nan_in_padding_reaches_no_real_token():
         )
 
 
-def test_cache_continues_a_causal_sequence():
-    hidden, model, stored = torch.randn(2, 6, 32), stack(False), {}
-
-    def cache(layer, k, v):
-        if layer in stored:
-            k, v = (torch.cat(pair, dim=1) for pair in zip(stored[layer], (k, v), strict=True))
-        stored[layer] = k, v
-        return k, v
-
-    causal = torch.ones(1, 1, 6, 6, dtype=torch.bool).tril()
-    encode(hidden=hidden[:, :4], mask=causal[..., :4, :4], cache=cache, **model)
-    continued = encode(hidden=hidden[:, 4:], mask=causal[..., 4:, :], cache=cache, **model)
-    assert_close(continued.hidden, encode(hidden=hidden, mask=causal, **model).hidden[:, 4:])
+@pytest.mark.parametrize("mode", ["autograd", "inference", "frozen"])
+def test_cache_continues_a_causal_sequence(mode):
+    model = twins(BertModel, tiny_bert())[0].eval()
+    plan = plan_of(vitfast.freeze(model) if mode == "frozen" else model)
+    hidden, causal, cache = torch.randn(2, 30, 32), torch.ones(1, 1, 30, 30).tril().bool(), KeyValueCache(2)
+    expected = encode(plan, hidden, causal).hidden
+    with torch.set_grad_enabled(mode == "autograd"):
+        for start, end in [(0, 4), *((start, start + 2) for start in range(4, 30, 2))]:
+            found = encode(plan, hidden[:, start:end], causal[..., start:end, :end], cache=cache).hidden
+            cache.stored = end
+            assert_close(found, expected[:, start:end])

@@ -1,5 +1,9 @@
 import copy
+import lzma
 import pickle
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +12,7 @@ import transformers
 import vitfast
 from tests.support.twins import assert_close, text_batch, tiny_bert, tiny_vit, twins
 from vitfast.bert import BertForMaskedLM, BertForSequenceClassification
-from vitfast.nn import _sublayers
+from vitfast.nn import plan_of
 from vitfast.vit import ViTForImageClassification
 
 CASES = {
@@ -42,16 +46,104 @@ def test_same_answers(case, device):
     assert not ours(**inputs).logits.requires_grad
 
 
-def test_q_k_and_v_are_one_product(monkeypatch):
-    ours, _, inputs = frozen_twins("tied weights")
-    shapes, linear = [], _sublayers.linear
-    monkeypatch.setattr(
-        _sublayers,
-        "linear",
-        lambda x, w, *args, **kwargs: shapes.append(w.shape) or linear(x, w, *args, **kwargs),
-    )
+def test_layers_are_one_native_call():
+    ours, _, inputs = frozen_twins()
+    assert "layers 0-1: one native call" in vitfast.explain(ours)
     ours(**inputs)
-    assert shapes == [(96, 32), (32, 32), (48, 32), (32, 48)] * 2
+    with mock.patch.object(vitfast.ops, "add_layer_norm", side_effect=AssertionError):
+        ours(**inputs)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.data.mul_(2),
+        lambda weight: weight.detach().numpy().__imul__(2),
+        lambda weight: setattr(weight, "data", weight.data * 2),
+        lambda weight: weight.detach()[3, 5].add_(1),
+    ],
+    ids=["through data", "through numpy", "new data", "one value"],
+)
+def test_writes_are_seen(write):
+    ours, original, inputs = frozen_twins()
+    before = ours(**inputs).logits
+    for model in (ours, original):
+        write(model.bert.encoder.layer[0].attention.self.value.weight)
+    assert_close(ours(**inputs).logits, original(**inputs).logits)
+    assert not torch.equal(before, ours(**inputs).logits)
+
+
+def test_unfreeze_restores_modes_and_gradients():
+    ours = BertForSequenceClassification(tiny_bert()).train()
+    ours.bert.embeddings.eval().requires_grad_(False)
+
+    def state():
+        return [module.training for module in ours.modules()], [p.requires_grad for p in ours.parameters()]
+
+    before = state()
+    vitfast.freeze(vitfast.freeze(ours), precision="int8")(**text_batch())
+    assert {type(module) for module in ours.modules() if isinstance(module, torch.nn.Linear)} == {
+        torch.nn.Linear
+    }
+    assert vitfast.unfreeze(ours) is ours
+    assert state() == before
+    assert "not frozen" in vitfast.explain(ours)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 0.02), ("int8", 0.05)])
+def test_lower_precisions_are_close_and_not_the_same(precision, tolerance):
+    ours, original, inputs = frozen_twins("tied weights")
+    found, expected = vitfast.freeze(ours, precision=precision)(**inputs).logits, original(**inputs).logits
+    assert found.dtype == torch.float32
+    assert 1e-5 < (found - expected).norm() / expected.norm() < tolerance
+
+
+@pytest.mark.parametrize(
+    ("model", "precision"), [(torch.nn.Linear(2, 2), "int8"), (torch.nn.Linear(2, 2), "int4")]
+)
+def test_a_precision_that_cannot_be_had_is_refused(model, precision):
+    with pytest.raises(ValueError, match=precision):
+        vitfast.freeze(model, precision=precision)
+    assert model.training
+
+
+def test_threads_share_a_model():
+    ours, original, _ = frozen_twins()
+    batches = [torch.randint(50, (1 + count % 3, 2 + count)) for count in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        for ids, found in zip(batches, pool.map(lambda ids: ours(ids).logits, batches), strict=True):
+            assert_close(found, original(ids).logits)
+
+
+def test_cuda_graphs_do_nothing_on_a_cpu():
+    ours, original, inputs = frozen_twins()
+    assert "cuda_graphs: does nothing" in vitfast.explain(vitfast.freeze(ours, cuda_graphs=True))
+    assert_close(ours(**inputs).logits, original(**inputs).logits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["vit", "bert", "tied weights"])
+def test_cuda_graphs_keep_results_and_follow_the_weights(case):
+    ours, original, inputs = frozen_twins(case, "cuda")
+    vitfast.freeze(ours, cuda_graphs=True)
+    batches = [{name: value[:count] for name, value in inputs.items()} for count in (3, 1, 2, 3)]
+    for _ in range(2):
+        for batch, found in [(batch, ours(**batch).logits) for batch in batches]:
+            assert_close(found, original(**batch).logits)
+        assert len(plan_of(ours.base_model).prepared["graphs"]._graphs) == 3
+        for model in (ours, original):
+            for parameter in model.parameters():
+                parameter.data = parameter.data * 1.1
+
+
+def test_models_pickled_whole_by_version_1_load():
+    pytest.importorskip("timm")
+    with lzma.open(Path(__file__).parents[1] / "data/v1/whole_models.pt.xz") as file:
+        cases = torch.load(file, weights_only=False)
+    for name, (model, inputs, expected) in cases.items():
+        output = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+        assert_close(output if isinstance(output, torch.Tensor) else output[0], expected)
+        assert ("one native call" in vitfast.explain(model)) == name.startswith("frozen")
 
 
 def test_later_changes_to_the_weights_are_seen():

@@ -12,7 +12,6 @@ from tests.support.targets import NATIVE_DEVICES
 from tests.support.twins import MASK, assert_close, text_batch, tiny_bert, tiny_vit, twins
 from vitfast import ops
 from vitfast.bert import BertForMaskedLM, BertForSequenceClassification, BertModel
-from vitfast.nn import _encoder
 from vitfast.vit import ViTForImageClassification
 
 DROPOUT = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
@@ -64,13 +63,13 @@ def test_launches_per_layer(build, training, budget):
     assert layer.total() <= budget, layer
 
 
-@pytest.mark.parametrize("device", NATIVE_DEVICES)
+@pytest.mark.gpu
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize(("build", "budget"), [(vit, 0), (bert, 1), (masked_lm, 1)])
-def test_waits_per_step(device, training, build, budget):
-    model, inputs = build(device)
+def test_waits_per_step(training, build, budget):
+    model, inputs = build("cuda")
     step(model, inputs, training)  # libraries set themselves up
-    with noting_waits(device) as waits:
+    with noting_waits("cuda") as waits:
         step(model, inputs, training)
     assert len(waits) == budget, waits
 
@@ -86,7 +85,7 @@ def test_no_wait_where_the_caller_gives_the_lengths(main_target):
 @pytest.mark.parametrize("model_class", [BertModel, BertForSequenceClassification])
 def test_mask_on_the_host_needs_no_value_from_the_device(monkeypatch, model_class, skip_padding):
     """Meta tensors have no values, so reading one would raise."""
-    monkeypatch.setattr(_encoder, "may_read_values", lambda tensor: True)
+    monkeypatch.setattr(ops, "may_read_values", lambda tensor: True)
     model, ids = model_class(tiny_bert()).to("meta"), text_batch("meta")["input_ids"]
     model(ids, MASK, skip_padding=skip_padding)[0].sum().backward()
     with pytest.raises(NotImplementedError, match="meta"):
@@ -136,7 +135,9 @@ def test_no_batch_size_or_length_compiles_a_kernel_again(model_class, mask_kind)
 
     sizes = [(2, 17), (1, 15), (1, 16), (3, 5), (4, 32), (7, 33), (16, 48), (17, 197)]
     counts = compilations(output(*size) for size in sizes)
-    assert 0 < counts[0] == counts[-1] <= 10, counts
+    assert 0 < counts[0] == counts[-1] <= 10 + (mask_kind == "full"), (
+        counts
+    )  # which has a kernel to survey it
 
 
 def test_no_image_size_compiles_a_kernel_again():
@@ -167,7 +168,7 @@ CAPTURED = pytest.mark.parametrize(
 def test_inference_reads_no_value_while_a_graph_is_captured(monkeypatch, model_class, config):
     ours, original = twins(model_class, config())
     inputs = inputs_of(model_class, "cpu")
-    monkeypatch.setattr(_encoder, "may_read_values", lambda tensor: False)
+    monkeypatch.setattr(ops, "may_read_values", lambda tensor: False)
     with torch.no_grad(), noting_waits("cpu") as waits:
         found = ours.eval()(**inputs)[0]
     assert waits == []
