@@ -4,9 +4,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.flop_counter import FlopCounterMode
 
 import vitfast
+from vitfast import ops
 from tests.support.twins import MASK, assert_close, tiny_bert, tiny_vit, twins
 from vitfast.bert import BertModel
 from vitfast.nn import KeyValueCache, encode, plan_of
@@ -54,12 +54,17 @@ def test_skipping_work_changes_no_row_and_no_gradient(pre_norm, batch, length, f
 
 
 @pytest.mark.parametrize("pre_norm", [False, True])
-def test_products_cover_only_live_tokens_and_wanted_rows(pre_norm):
-    hidden, mask = torch.randn(3, 7, 32), MASK.bool()[:, None, None]
-    with FlopCounterMode(display=False) as counter:
-        encode(hidden=hidden, mask=mask, rows="first", **stack(pre_norm))
+def test_products_cover_only_live_tokens_and_wanted_rows(pre_norm, monkeypatch):
+    hidden, mask, products, linear = torch.randn(3, 7, 32), MASK.bool()[:, None, None], [], ops.linear
+
+    def counted(x, weight, *args, **kwargs):
+        products.append(len(x) * weight.numel())
+        return linear(x, weight, *args, **kwargs)
+
+    monkeypatch.setattr(ops, "linear", counted)
+    encode(hidden=hidden, mask=mask, rows="first", **stack(pre_norm))
     live, keys_and_values, the_rest = int(MASK.sum()) + 1, 2 * 32 * 32, 2 * 32 * 32 + 2 * 32 * 48
-    assert counter.get_total_flops() == 2 * (live * (2 * keys_and_values + the_rest) + 3 * the_rest)
+    assert sum(products) == live * (2 * keys_and_values + the_rest) + 3 * the_rest
 
 
 def test_nan_in_padding_reaches_no_real_token():

@@ -79,7 +79,7 @@ def encode(
     out = None
     if unwatched and plan.frozen and plan.frozen.cuda_graphs and cache is None and bias is None and not turns:
         out = _from_graph(plan, hidden, mask, only == 0)
-    is_ragged = kind != "all" and (mask is not None or only is None)
+    is_ragged = kind != "all" and (mask is not None or only is None) and not ops.needs_grad(bias)
     if out is None and unwatched and is_ragged and cache is None and ops.may_read_values(hidden):
         packing = packed(plan, hidden, mask, bias, turns, wanted, pooled_at)
         out = _run(plan, hidden.flatten(0, 1).index_select(0, packing.live), packing.layout, extras)

@@ -39,9 +39,8 @@ class Stamp:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors = tensors
         self._addresses = list(map(Tensor.data_ptr, tensors))
-        self._memory = [
-            tensor.untyped_storage() for tensor in tensors
-        ]  # or others could come to these addresses
+        # Kept alive, or other tensors could come to these addresses.
+        self._memory = [tensor.untyped_storage() for tensor in tensors]
         copied = [tensor for tensor in tensors if tensor.is_cpu and tensor.numel()]
         self._counted = [tensor for tensor in copied if not tensor.is_inference()]
         self._samples = list(map(_samples_of, copied))
@@ -54,17 +53,15 @@ class Stamp:
         return torch.is_grad_enabled() and any(map(_requires_grad, self._tensors))
 
     def _read(self) -> tuple[list[int], bytes]:
-        return list(map(_version, self._counted)), np.concatenate(
-            self._samples
-        ).tobytes() if self._samples else b""
+        samples = np.concatenate(self._samples).tobytes() if self._samples else b""
+        return list(map(_version, self._counted)), samples
 
 
 def _samples_of(tensor: Tensor) -> np.ndarray:
-    """A view of the low halves of some values. `Tensor.numpy` would forbid the storage ever to be resized."""
+    """A view of some values' bits. `Tensor.numpy` would forbid the storage ever to be resized."""
     extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    halves = tensor.element_size() // 2
-    memory = (ctypes.c_uint16 * (extent * halves)).from_address(tensor.data_ptr())
-    return np.frombuffer(memory, np.uint16)[:: halves * (extent // _SAMPLES + 1)]
+    memory = (ctypes.c_byte * (extent * tensor.element_size())).from_address(tensor.data_ptr())
+    return np.frombuffer(memory, f"u{tensor.element_size()}")[:: extent // _SAMPLES + 1]
 
 
 def precision_for(frozen: Frozen, x: Tensor) -> str | None:

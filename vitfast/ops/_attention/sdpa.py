@@ -81,6 +81,8 @@ def model_attention(
     scale: float | None = None,
 ) -> Tensor:
     """`attention`, as models call it: never slower than the SDPA that they had."""
+    if mask is not None and needs_grad(mask) and not requested():  # a learned bias, such as MPNet's
+        return F.scaled_dot_product_attention(q, k, v, mask.to(q.dtype), dropout_p, is_causal, scale=scale)
     if mask is not None or q.is_cpu:
         return attention(q, k, v, mask, dropout_p, is_causal, scale)
     return _faster(q, k, v)(q, k, v, None, dropout_p, is_causal, scale=scale)
