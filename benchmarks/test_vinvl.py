@@ -28,9 +28,7 @@ def arithmetic(cfg, image):
         model.rpn.head.conv(features)
         stage = model.roi_heads.box.feature_extractor.head.layer4
         first, count = stage[0].folded(), cfg.MODEL.RPN.POST_NMS_TOP_N_TEST
-        branch, shortcut = (
-            F.conv2d(features, layer.weight).shape[1] for layer in (first.conv1, first.shortcut)
-        )
+        branch, shortcut = (layer(features).shape[1] for layer in (stage[0].conv1, stage[0].downsample[0]))
         stage[1:](first.finish(torch.empty(count, branch, 14, 14), torch.empty(count, shortcut, 7, 7)))
     return counter.get_total_flops()
 

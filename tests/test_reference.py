@@ -52,12 +52,18 @@ def own_methods(cls):
             yield name, method
 
 
+def inherited(cls):
+    """What a base class of another library takes, and explains."""
+    bases = (base for base in cls.__mro__ if not is_ours(base) and base.__module__.startswith("transformers"))
+    return {each for base in bases for each in arguments(base.__init__)}
+
+
 def gaps(name, thing):
     if not thing.__doc__:
         yield f"{name} has no docstring"
     if inspect.isclass(thing):
         built_here = is_ours(thing.__init__) or dataclasses.is_dataclass(thing) or issubclass(thing, tuple)
-        wanted = arguments(thing) if built_here else []
+        wanted = [each for each in arguments(thing) if each not in inherited(thing)] if built_here else []
         found = explained(thing.__doc__, thing.__init__.__doc__)
         for method_name, method in own_methods(thing):
             if missing := [

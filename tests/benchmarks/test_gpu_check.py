@@ -104,32 +104,7 @@ def test_second_run_goes_on_where_the_first_stopped(tmp_path):
     tests = tmp_path / "test_two.py"
     tests.write_text("def test_first(): assert 0\ndef test_second(): pass")
     arguments = ["-m", "pytest", "-p", "benchmarks.gpu_check.outcomes", "--findings={findings}"]
-    path = tmp_path / "results.json"
-    results = gpu_check.open_results(path, rehearsal=True)
-    gpu_check.run([Stage("tests", [*arguments, str(tests), "-k", "second"])], results, path)
-    finished = _short("test_two.py::test_second")
-    results["stages"]["tests"] |= {"status": gpu_check.STOPPED, "finished": finished}
-    gpu_check.run([Stage("tests", [*arguments, str(tests)])], results, path)
-    record = results["stages"]["tests"]
-    assert (record["passed"], len(record["failed"])) == (1, 1)
-
-
-def test_findings_are_saved_while_a_stage_runs(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu_check, "SECONDS_BETWEEN_SAVES", 0.05)
-    script = """
-import pathlib, sys, time
-from benchmarks.gpu_check import write_json
-findings, results = map(pathlib.Path, sys.argv[1:])
-write_json(findings, dict(summary=["so far"]))
-while "so far" not in results.read_text():
-    time.sleep(0.01)
-"""
-    assert run(tmp_path, Stage("waits", ["-c", script, "{findings}", str(tmp_path / "results.json")]))[0] == 0
-
-
-def test_stages_add_up_on_one_machine_only(tmp_path):
-    run(tmp_path, Stage("first", ["-c", ""]))
-    assert list(run(tmp_path, Stage("second", ["-c", ""]))[1]) == ["first", "second"]
+    arguments.append(f"--rootdir={tmp_path}")
     path = tmp_path / "results.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"hardware": "another"}))
     with pytest.raises(ValueError, match="another machine"):

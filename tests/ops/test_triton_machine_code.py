@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from tests.support import wgmma
 from tests.support.compiler import compile_launches
 from vitfast import ops
 
@@ -62,6 +63,14 @@ LAUNCHES = {
     "add_layer_norm under autocast": (partial(add_layer_norm, stream=F32), [90]),
 }
 
+REGISTERS = 2**16  # of a multiprocessor
+ATTENTION_KERNELS = "attention_forward", "attention_grad_q", "attention_grad_kv"
+BLOCKS_AT_ONCE = {("patch_embed", "patch_forward"): 2} | {
+    (name, kernel): 3
+    for name in ("attention", "key mask and dropout", "packed with dropout")
+    for kernel in ATTENTION_KERNELS
+}
+
 
 def checked_kernels(architecture, launch, wide_loads=True):
     """The kernels that do an op's work, after the checks that all must pass."""
@@ -70,7 +79,8 @@ def checked_kernels(architecture, launch, wide_loads=True):
         assert kernel.spilled_bytes == 0, kernel
         assert kernel.shared_memory <= CONSUMER_SHARED_MEMORY, kernel  # on sm_90, two programs at once
         assert not kernel.count("ATOMG|REDG?\\."), kernel  # which is why runs repeat exactly
-    working = [kernel for kernel in kernels if not kernel.name.endswith("_keys")]
+        assert architecture != 90 or not wgmma.faults(kernel.code), kernel
+    working = [kernel for kernel in kernels if not kernel.name.endswith(("_keys", "_mask"))]
     assert len(working) >= 2
     for kernel in working:
         assert kernel.count(WIDE_LOAD) or not wide_loads, kernel
@@ -85,15 +95,18 @@ def checked_kernels(architecture, launch, wide_loads=True):
 def test_half_precision(name, architecture):
     for kernel in checked_kernels(architecture, LAUNCHES[name][0]):
         assert kernel.name.startswith("norm") or kernel.count(TENSOR_CORES[architecture]), kernel
+        if architecture == 90 and (blocks := BLOCKS_AT_ONCE.get((name, kernel.name))):
+            assert blocks * kernel.warps * 32 * kernel.registers <= REGISTERS, kernel
+            assert kernel.count("LDGSTS|UTMALDG"), kernel  # its loads are asynchronous
 
 
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])
 @pytest.mark.parametrize("op", [attention, patch_embed])
-def test_float32_uses_tensor_cores_only_if_torch_allows_tf32(op, precision, default_precision):
+def test_float32_uses_tensor_cores(op, precision, default_precision):
     torch.backends.cuda.matmul.fp32_precision = precision
     # sm_90 cannot transpose a TF32 operand in shared memory, so Triton does that as it loads, word by word.
-    for kernel in checked_kernels(90, partial(op, dtype=F32), wide_loads=precision == "ieee"):
-        assert bool(kernel.count(ANY_TENSOR_CORES)) == (precision == "tf32"), kernel
+    for kernel in checked_kernels(90, partial(op, dtype=F32), wide_loads=False):
+        assert kernel.count(ANY_TENSOR_CORES), kernel
 
 
 @pytest.mark.parametrize(
@@ -114,3 +127,16 @@ def test_sizes_of_one_compile(launch):
 def test_misaligned_rows_are_seen_as_narrow():
     with pytest.raises(AssertionError, match="norm_forward"):
         checked_kernels(90, partial(add_layer_norm, width=33))
+
+
+@pytest.mark.parametrize(
+    ("code", "fault"),
+    [
+        ("UMOV.64 UR6, 0; HGMMA.64x8x16.F32 R8, R4, gdesc[UR4], gsb0; MOV R5, R1", "in flight"),
+        ("UMOV UR6, 0; HGMMA.64x8x16.F32 R8, R4, gdesc[UR4], gsb0", "never written"),
+        ("UMOV.64 UR6, 0; HGMMA.64x8x16.F32 R8, R4, gdesc[UR4], gsb0; WARPGROUP.DEPBAR.LE gsb0, 0x0; MOV R5, R1", None),
+    ],
+)  # fmt: skip
+def test_faults_of_ptxas_are_found(code, fault):
+    listing = "".join(f"/*{16 * index:04x}*/ {line};" for index, line in enumerate(code.split("; ")))
+    assert [found.endswith(fault) for found in wgmma.faults(listing)] == ([True] if fault else [])

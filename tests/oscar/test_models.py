@@ -20,7 +20,7 @@ from tests.support.oscar import (
 )
 from tests.support.twins import assert_close
 from vitfast import oscar
-from vitfast.nn import _encoder
+from vitfast.nn import _run_ops
 
 Classifier = oscar.ImageBertForSequenceClassification
 
@@ -105,10 +105,8 @@ def test_a_wrong_number_of_masked_ids_does_not_pass(main_target):
 
 
 def test_layers_are_given_no_padding(monkeypatch):
-    seen, expand = [], _encoder.expand
-    monkeypatch.setattr(
-        _encoder, "expand", lambda mlp, x, spare: seen.append(len(x)) or expand(mlp, x, spare)
-    )
+    seen, expand = [], _run_ops._expand
+    monkeypatch.setattr(_run_ops, "_expand", lambda layer, x: seen.append(len(x)) or expand(layer, x))
     tiny_model(Classifier)(**pair_batch())
     marked = F.one_hot(torch.tensor([1, 2, 3]), 10)
     tiny_model(oscar.BertForImageCaptioning)(**caption_batch(), masked_pos=marked, masked_ids=marked * 5)

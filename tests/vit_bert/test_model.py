@@ -65,7 +65,7 @@ def test_pre_norm_image_path_is_vit(shape):
 
 @pytest.mark.parametrize("norm", ["pre", "post"])
 @pytest.mark.parametrize("change", ["head_only", "skip_padding", "checkpointing", "hook"])
-@pytest.mark.filterwarnings("ignore:.*is hooked or replaced")
+@pytest.mark.filterwarnings("ignore:.*it is hooked")
 def test_shortcuts_change_no_loss_or_gradient(norm, change):
     plain, text, seen = roughened(student(norm=norm)).train(), text_batch(), []
     changed = copy.deepcopy(plain)

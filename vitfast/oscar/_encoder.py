@@ -89,8 +89,10 @@ class Layers(nn.Module):
 
 
 class BertImgModel(Pretrained):
-    """The encoder. `forward` returns (sequence, pooled), then the hidden states and the attention maps if the
-    config asks for them. With `skip_padding=True` it does no work on padded positions, and gives zeros there.
+    """The encoder, over text and then regions.
+
+    Args:
+        config: a `BertConfig`.
     """
 
     def __init__(self, config: Any) -> None:
@@ -125,6 +127,16 @@ class BertImgModel(Pretrained):
         skip_padding: bool = False,
         _rows: Rows = "all",
     ) -> tuple[Any, ...]:
+        """Returns (sequence, pooled), then the hidden states and attention maps if the config asks for them.
+
+        Args:
+            input_ids, token_type_ids, position_ids: (batch, tokens), as BERT's.
+            attention_mask: over the tokens and then the regions: (batch, keys) or (batch, queries, keys).
+            head_mask: (heads) or (layers, heads), a factor on the attention weights.
+            img_feats: (batch, regions, `config.img_feature_dim`).
+            encoder_history_states: each layer's inputs at earlier positions, which serve as more keys.
+            skip_padding: do no work on padded positions, and give zeros there.
+        """
         history = encoder_history_states or None
         self._check(input_ids, token_type_ids, attention_mask, position_ids, img_feats, history)
         hidden = self.embeddings(input_ids, token_type_ids=token_type_ids, position_ids=position_ids)
@@ -166,6 +178,11 @@ class BertImgModel(Pretrained):
         return sequence, pool(self.pooler, encoded), *extras
 
     def embed_regions(self, img_feats: Tensor) -> Tensor:
+        """The regions as the first layer reads them.
+
+        Args:
+            img_feats: (batch, regions, `config.img_feature_dim`).
+        """
         check_width(img_feats.shape[-1], self.img_dim, "img_feats")
         regions = project(self.img_embedding, img_feats)
         return self.dropout(normalize(self.LayerNorm, regions) if self.use_img_layernorm else regions)

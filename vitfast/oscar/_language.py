@@ -52,7 +52,11 @@ class _LanguageModel(Pretrained):
 
 
 class BertImgForPreTraining(_LanguageModel):
-    """The masked-token loss plus the contrastive loss."""
+    """The masked-token loss plus the contrastive loss.
+
+    Args:
+        config: a `BertConfig`. `num_contrast_classes` is 2 unless it says otherwise.
+    """
 
     _may_change_shape = ("cls.seq_relationship.",)
 
@@ -74,8 +78,12 @@ class BertImgForPreTraining(_LanguageModel):
     ) -> tuple[Any, ...]:
         """Returns (token logits, contrast logits, ...); with both labels, between the total and token losses.
 
-        With `masked_only=True` the losses are the same, padding is skipped, and the token logits are
-        (labelled positions, vocabulary), in row-major order.
+        Args:
+            input_ids, token_type_ids, attention_mask, position_ids, head_mask, img_feats: as `BertImgModel`'s.
+            masked_lm_labels: (batch, tokens + regions), with -1 where nothing is predicted.
+            next_sentence_label: (batch), the contrastive class.
+            masked_only: the losses are the same, padding is skipped, and the token logits are (labelled
+                positions, vocabulary), in row-major order.
         """
         labels, rows = masked_lm_labels, {}
         shape = len(input_ids), input_ids.shape[-1] + (0 if img_feats is None else img_feats.shape[-2])
@@ -97,7 +105,12 @@ class BertImgForPreTraining(_LanguageModel):
 
 
 class BertForImageCaptioning(Generation, _LanguageModel):
-    """`forward` is `generate` if it is given `is_decode=True`, and `encode_forward` if not."""
+    """Writes captions.
+
+    Args:
+        config: a `BertConfig`. `tie_weights`, `freeze_embedding`, `label_smoothing`, `drop_worst_ratio` and
+            `drop_worst_after` shape its training.
+    """
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -111,6 +124,12 @@ class BertForImageCaptioning(Generation, _LanguageModel):
         )
 
     def forward(self, *args: Any, is_decode: bool = False, **kwargs: Any) -> tuple[Any, ...]:
+        """`encode_forward` or `generate`.
+
+        Args:
+            is_decode: whether it is `generate`.
+            args, kwargs: that method's.
+        """
         return self.generate(*args, **kwargs) if is_decode else self.encode_forward(*args, **kwargs)
 
     def encode_forward(
@@ -126,7 +145,15 @@ class BertForImageCaptioning(Generation, _LanguageModel):
         is_training: bool = True,
         encoder_history_states: Sequence[Tensor] | None = None,
     ) -> tuple[Any, ...]:
-        """Returns (loss, logits at `masked_pos`, ...), or without `is_training` (the text's logits, ...)."""
+        """Returns (loss, logits at `masked_pos`, ...), or without `is_training` (the text's logits, ...).
+
+        Args:
+            input_ids, img_feats, attention_mask, token_type_ids, position_ids: as `BertImgModel`'s.
+            head_mask, encoder_history_states: likewise.
+            masked_pos: (batch, tokens), 1 where a token is predicted.
+            masked_ids: the true tokens at those places, padded with zeros.
+            is_training: whether to compute the loss.
+        """
         inputs = input_ids, token_type_ids, attention_mask, position_ids, head_mask, img_feats
         if not is_training:
             sequence, _, *extras = self.bert(*inputs, encoder_history_states)

@@ -81,6 +81,11 @@ class BertTokenizer:
         return tokenizer
 
     def save_pretrained(self, save_directory: PathLike) -> None:
+        """Write the vocabulary and its settings, whole or not at all.
+
+        Args:
+            save_directory: a folder.
+        """
         lines = "".join(f"{self.ids_to_tokens[index]}\n" for index in range(self.vocab_size))
         with staged_folder(save_directory) as stage:
             (stage / "vocab.txt").write_text(lines, encoding="utf-8")
@@ -100,6 +105,11 @@ class BertTokenizer:
         return len(self.ids_to_tokens)
 
     def add_tokens(self, new_tokens: Iterable[str]) -> int:
+        """Extend the vocabulary, and return how many tokens were new.
+
+        Args:
+            new_tokens: words that are never split.
+        """
         known = self.vocab.keys() | self.added_tokens_encoder.keys()
         fresh = [token for token in dict.fromkeys(new_tokens) if token not in known]
         self._backend.add_tokens(fresh)
@@ -108,18 +118,38 @@ class BertTokenizer:
         return len(fresh)
 
     def encode(self, text: str) -> list[int]:
-        """The pieces' ids, with no [CLS] or [SEP] around them."""
+        """The pieces' ids, with no [CLS] or [SEP] around them.
+
+        Args:
+            text: any text.
+        """
         return self._backend.encode(whole_characters(text)).ids
 
     def tokenize(self, text: str) -> list[str]:
+        """The pieces of a text.
+
+        Args:
+            text: any text.
+        """
         return self.convert_ids_to_tokens(self.encode(text))
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        """An id, or a list of them.
+
+        Args:
+            tokens: one or several. An unknown one is [UNK].
+        """
         if isinstance(tokens, str):
             return self.vocab.get(tokens, self.added_tokens_encoder.get(tokens, self.unk_token_id))
         return [self.convert_tokens_to_ids(token) for token in tokens]
 
     def convert_ids_to_tokens(self, ids: int | Iterable[int], skip_special_tokens: bool = False) -> Any:
+        """A token, or a list of them.
+
+        Args:
+            ids: one or several.
+            skip_special_tokens: leave [CLS], [SEP] and their like out of a list.
+        """
         if isinstance(ids, int):
             return self._convert_id_to_token(ids)
         skipped = self.all_special_ids if skip_special_tokens else ()
@@ -129,6 +159,11 @@ class BertTokenizer:
         return self.ids_to_tokens.get(index, self.unk_token)
 
     def convert_tokens_to_string(self, tokens: Iterable[str]) -> str:
+        """Pieces joined into words.
+
+        Args:
+            tokens: pieces, as `tokenize` gives them.
+        """
         return " ".join(tokens).replace(" ##", "").strip()
 
     def decode(
@@ -137,6 +172,13 @@ class BertTokenizer:
         skip_special_tokens: bool = False,
         clean_up_tokenization_spaces: bool = True,
     ) -> str:
+        """The text that ids stand for.
+
+        Args:
+            token_ids: the ids.
+            skip_special_tokens: leave out [CLS], [SEP] and their like.
+            clean_up_tokenization_spaces: close up punctuation and contractions.
+        """
         text = self.convert_tokens_to_string(self.convert_ids_to_tokens(token_ids, skip_special_tokens))
         for spaced, joined in _CLEAN_UPS.items() if clean_up_tokenization_spaces else ():
             text = text.replace(spaced, joined)

@@ -14,7 +14,16 @@ _FEWEST_PATCHES = 17
 
 
 class ViT(nn.Module):
-    """A pre-norm ViT with a two-layer head, on the class token or (`pool="mean"`) the mean of the tokens."""
+    """A pre-norm ViT with a two-layer head.
+
+    Args:
+        image_size, patch_size: the sides of a picture and of a patch, in pixels.
+        num_classes: the head's outputs.
+        dim, depth, heads, mlp_dim: the width, the layers, the attention heads and the MLP's width.
+        channels: of a picture.
+        dropout, emb_dropout: the rates in the layers, and on the embeddings.
+        pool: the head reads the class token ("cls") or the mean of the tokens ("mean").
+    """
 
     def __init__(
         self,
@@ -53,7 +62,12 @@ class ViT(nn.Module):
         self.mlp_head = nn.Sequential(nn.LayerNorm(dim), *_mlp(dim, mlp_dim, num_classes, dropout))
 
     def forward(self, img: Tensor, mask: Tensor | None = None) -> Tensor:
-        """`mask` is boolean, a value for each patch of each image. A False patch reaches no other token."""
+        """The logits, (batch, classes).
+
+        Args:
+            img: (batch, channels, image_size, image_size).
+            mask: boolean, a value for each patch of each image. A False patch reaches no other token.
+        """
         check_tensor("img", img, ("batch", self.channels, self.image_size, self.image_size))
         visible = None
         if mask is not None:

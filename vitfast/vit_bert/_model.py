@@ -25,10 +25,19 @@ MASKED_TOKENS = "masked_tokens"
 
 @dataclass
 class ViTBertOutput(ModelOutput):
+    """What `ViTBert` returns.
+
+    Attributes:
+        loss, logits: of the head that was named.
+        last_hidden_state: (B,N,D).
+        class_token: (B,D), which every task head reads.
+        hidden_states, attentions: for each layer, if they were asked for.
+    """
+
     loss: Tensor | None = None
     logits: Tensor | None = None
-    last_hidden_state: Tensor | None = None  # (B,N,D)
-    class_token: Tensor | None = None  # (B,D), which every task head reads
+    last_hidden_state: Tensor | None = None
+    class_token: Tensor | None = None
     hidden_states: tuple[Tensor, ...] | None = None
     attentions: tuple[Tensor, ...] | None = None
 
@@ -80,6 +89,7 @@ class ViTBert(DropIn, BertPreTrainedModel):
         """Add a task head on the class token, in place of any of that name. Returns it, for an optimizer.
 
         Args:
+            name: what `forward` takes as `head`.
             labels: the classes' names, or their number. A head with one output does regression.
         """
         taken = name == MASKED_TOKENS or (hasattr(self.heads, name) and name not in self.heads)
@@ -94,7 +104,11 @@ class ViTBert(DropIn, BertPreTrainedModel):
         return head
 
     def resize_images(self, image_size: int) -> None:
-        """Interpolate the image positions to a new size for good, as before fine-tuning at that size."""
+        """Interpolate the image positions to a new size for good, as before fine-tuning at that size.
+
+        Args:
+            image_size: the side of a picture, in pixels.
+        """
         check_multiple("image_size", image_size, "patch_size", self.config.patch_size)
         positions = self.image_embeddings.positions_for(image_size, image_size)
         self.image_embeddings.positions = nn.Parameter(positions.detach())
@@ -116,9 +130,13 @@ class ViTBert(DropIn, BertPreTrainedModel):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
     ) -> ViTBertOutput:
-        """Encode `pixel_values` (B,C,H,W) or `input_ids` (B,N).
+        """Encode pictures or text.
 
         Args:
+            input_ids, attention_mask, token_type_ids: text, each (B,N), as BERT takes it.
+            pixel_values: pictures, (B,C,H,W).
+            interpolate_pos_encoding: accept pictures of another size than the config's.
+            output_attentions, output_hidden_states: also return those of each layer.
             labels: for the loss; -100 leaves a class or a token out. (B), or (B,N) for "masked_tokens".
             head: the name of a task head, or "masked_tokens" for the vocabulary. Given `labels`, that runs
                 at labelled positions only, and `logits` is (those positions, vocabulary) in row-major order.

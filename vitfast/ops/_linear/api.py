@@ -97,10 +97,14 @@ def _takes_kernel(x: Tensor, weight: Tensor, bias: Any, residual: Any, trains: b
         if forced == "triton" or torch.float64 in (x.dtype, weight.dtype):
             return False
         if not forced and torch_is_faster(
-            x.numel() // x.shape[-1], weight.numel(), autocast_dtype(x), trains
+            x.numel() // x.shape[-1], weight.numel(), _narrower(autocast_dtype(x), weight.dtype), trains
         ):
             return False
     return forced == "triton" or choose("linear", x, None, (weight, bias, residual)) == "native"
+
+
+def _narrower(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    return min(first, second, key=lambda dtype: dtype.itemsize)
 
 
 def _by_torch(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Plan:

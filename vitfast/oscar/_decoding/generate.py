@@ -57,7 +57,21 @@ class Generation:
     ) -> tuple[Tensor, Tensor]:
         """Captions for a batch whose text is `max_length` slots for the caption, then the tags.
 
-        As in the original, `masked_pos`, `head_mask` and the last three arguments have no effect.
+        Args:
+            img_feats, attention_mask, token_type_ids, position_ids, input_ids: as `BertImgModel`'s.
+            max_length: the most tokens in a caption, with its first and last.
+            do_sample, temperature, top_k, top_p: draw tokens at random, and from which distribution.
+            num_beams: 1 is greedy search.
+            repetition_penalty: above 1, makes a token that the caption has less likely.
+            bos_token_id, pad_token_id, eos_token_ids, mask_token_id: the tokenizer's.
+            length_penalty: a beam's score is divided by its length to this power.
+            num_return_sequences: searches for each picture.
+            num_keep_best: captions kept of each search.
+            add_od_labels, od_labels_start_posid: whether tags follow the caption, and their first position.
+            use_cbs, fsm, num_constraints, min_constraints_to_satisfy: constrained beam search, its state
+                machines, each picture's number of constraints, and how many a caption must meet.
+            masked_pos, head_mask, is_decode, use_hypo, decoding_constraint_flag, bad_ending_ids: as in the
+                original, these have no effect.
 
         Returns:
             Ids (batch * num_return_sequences, num_keep_best, max_length), and their log-probabilities for

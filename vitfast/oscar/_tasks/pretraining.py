@@ -27,6 +27,7 @@ def contrast_classes(texta_false_prob: float) -> int:
 
 class Triples(Split):
     def read(self) -> None:
+        self._other_text = contrast_classes(self.setup.layout.texta_false_prob) - 1  # until a model has a say
         self.images = open_corpus(self.path, self.options.data_dir)
         if self.setup.layout.textb_sample_mode == ANSWER and len(self.images.questions) < 2:
             raise ValueError(f"{self.path} needs two questions or more for a textb sample mode of {ANSWER}")
