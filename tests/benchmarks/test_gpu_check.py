@@ -9,7 +9,6 @@ import torch
 from benchmarks import report
 from benchmarks.gpu_check import __main__ as gpu_check
 from benchmarks.gpu_check.candidates import SWEEPS
-from benchmarks.gpu_check.outcomes import _short
 from benchmarks.gpu_check.stages import ROOT, SWEPT_OPS, Stage, all_stages, select
 from benchmarks.gpu_check.sweep import TABLE, fastest
 from vitfast import cli

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vitfast
-from vitfast import ops
 from tests.support.twins import MASK, assert_close, tiny_bert, tiny_vit, twins
+from vitfast import ops
 from vitfast.bert import BertModel
 from vitfast.nn import KeyValueCache, encode, plan_of
 from vitfast.nn._packing import visible_keys

@@ -137,3 +137,10 @@ def test_attn_implementation_serves_models_with_no_adapter(family, monkeypatch):
     model.set_attn_implementation("vitfast")
     assert_same([model(ids, attention_mask=mask)[0] for mask in masks], expected)
     assert len(calls) == 4
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_model_takes_another_mask():
+    ours, original, inputs = pair("bert", "ForSequenceClassification", return_dict=False)
+    traced = torch.jit.trace(ours, (inputs["input_ids"], MASK))
+    assert_same(traced(inputs["input_ids"], MASK.flip(0)), original(inputs["input_ids"], MASK.flip(0)))

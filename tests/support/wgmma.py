@@ -8,7 +8,9 @@ import re
 from typing import NamedTuple
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ )?([^;]*);")
-_PRODUCT = re.compile(r"HGMMA\.64x(?P<columns>\d+)x\S+ R(?P<sum>\d+), (R(?P<left>\d+), )?gdesc\[UR(?P<desc>\d+)")
+_PRODUCT = re.compile(
+    r"HGMMA\.64x(?P<columns>\d+)x\S+ R(?P<sum>\d+), (R(?P<left>\d+), )?gdesc\[UR(?P<desc>\d+)"
+)
 _WAIT = re.compile(r"WARPGROUP\.DEPBAR\.LE gsb0, (0x\w+)")
 _FIRST_REGISTER = re.compile(r"(?:U?P\w, )?(U?R)(\d+)\b")
 _ONLY_READS = re.compile(r"ST|LDGSTS|RED\b|ATOM|BAR|BRA|WARPSYNC|R2P|PLOP|U?[IFHD]SETP")

@@ -11,9 +11,9 @@ import torch
 from tests.support.twins import assert_close
 from tests.vit_bert.world import COLOURS, SENTENCES, WORDS, tokenizer
 from vitfast.io._images import open_image
-from vitfast.vit_bert._images import ImageFolder, image_processor
-from vitfast.vit_bert._metrics import classification_metrics, regression_metrics
-from vitfast.vit_bert._sentences import Sentences
+from vitfast.labelling import ImageFolder, image_processor
+from vitfast.labelling._metrics import classification_metrics, regression_metrics
+from vitfast.labelling._sentences import Sentences
 from vitfast.vit_bert._text import MaskedText, Passages
 
 SHAPE = SimpleNamespace(image_size=12, num_channels=3)

@@ -6,9 +6,9 @@ from torch.nn import functional as F
 import vitfast.bert
 from tests.support.twins import assert_close, text_batch, tiny_bert, twins
 from tests.vit_bert.world import COLOURS, bert, vit
+from vitfast.labelling import match_classes
 from vitfast.vit import ViT
 from vitfast.vit_bert import ImageTeacher, TextTeacher, distillation_loss
-from vitfast.vit_bert._distillation import _match_classes
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -82,7 +82,7 @@ def test_keyword_vit_can_teach():
     ],
 )
 def test_classes_are_matched(classes, labels, order):
-    assert _match_classes(classes, labels) == order
+    assert match_classes(classes, labels, "it") == order
 
 
 def test_unfit_teachers_are_refused():

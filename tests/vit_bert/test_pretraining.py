@@ -136,4 +136,6 @@ def test_killed_run_resumes_exactly(world, tmp_path):
     assert main([*arguments, "--resume"]) == 0
     assert main(pretraining(world, tmp_path / "whole", *options)) == 0
     assert_same_run(tmp_path / "killed", tmp_path / "whole", 0)
-    assert {path.name for path in (tmp_path / "killed").rglob(".*")} <= {".training.lock"}  # which nobody holds
+    assert {path.name for path in (tmp_path / "killed").rglob(".*")} <= {
+        ".training.lock"
+    }  # which nobody holds

@@ -1,12 +1,15 @@
 """Timing work, and checking first that two ways of doing it agree."""
 
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 Work = Callable[[], Any]
+
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 200
 
 
 def finished(work: Work, device: str) -> Any:
@@ -20,6 +23,14 @@ def seconds(work: Work, device: str) -> float:
     start = time.perf_counter()
     finished(work, device)
     return time.perf_counter() - start
+
+
+def medians(works: Sequence[Work], device: str, budget: float) -> list[float]:
+    """Each one's milliseconds. They take turns, for about `budget` seconds."""
+    rounds: list[list[float]] = []
+    while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and sum(map(sum, rounds)) < budget):
+        rounds.append([seconds(work, device) for work in works])
+    return [1000 * statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def duration(ms: float) -> str:

@@ -1,6 +1,5 @@
 """The rows of `vitfast bench`: one for each kernel and two whole models, on random weights."""
 
-import statistics
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,14 +11,14 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from vitfast import GradientMask, ops
-from vitfast._bench.measure import Work, assert_agree, seconds
+from vitfast._bench.measure import Work, assert_agree, medians
 from vitfast._bench.work import conv_cat_add, half_hidden_in_runs, projections, with_gradients
 from vitfast._extras import MissingExtraError, import_extra
 from vitfast.bert import BertForSequenceClassification
 from vitfast.ops import clustered_boxes
 from vitfast.vit import ViTForImageClassification
 
-_SECONDS_PER_ROW, _FEWEST_ROUNDS, _MOST_ROUNDS = 6, 3, 200
+_SECONDS_PER_ROW = 6
 
 
 class Row(NamedTuple):
@@ -36,7 +35,7 @@ class Setting(NamedTuple):
     batch: int
 
 
-def measure(setting: Setting) -> Iterator[dict[str, Any]]:
+def measure_rows(setting: Setting) -> Iterator[dict[str, Any]]:
     for make in ROWS:
         try:
             row = make(setting)
@@ -47,10 +46,7 @@ def measure(setting: Setting) -> Iterator[dict[str, Any]]:
         assert_agree(*answers) if row.check is None else row.check()
         del answers
 
-        samples: list[tuple[float, float]] = []
-        while len(samples) < (_FEWEST_ROUNDS if sum(map(sum, samples)) > _SECONDS_PER_ROW else _MOST_ROUNDS):
-            samples.append((seconds(row.ours, setting.device), seconds(row.peer, setting.device)))
-        ours, peer = (1000 * statistics.median(times) for times in zip(*samples, strict=True))
+        ours, peer = medians([row.ours, row.peer], setting.device, _SECONDS_PER_ROW)
         yield {
             "work": row.name,
             "vitfast_ms": ours,

@@ -7,13 +7,24 @@ from collections.abc import Sequence
 
 from vitfast import __version__
 from vitfast._extras import MissingExtraError
-from vitfast.cli import _bench, _classify, _extract, _info, _oscar, _photos, _selftest, _vinvl, _vit_bert
+from vitfast.cli import (
+    _baselines,
+    _bench,
+    _classify,
+    _extract,
+    _info,
+    _oscar,
+    _photos,
+    _selftest,
+    _vinvl,
+    _vit_bert,
+)
 from vitfast.cli._config import Parser
 from vitfast.cli._memory import advice, ran_out
 
 __all__ = ["main"]
 
-_COMMANDS = (_classify, _vit_bert, _oscar, _photos, _extract, _vinvl, _info, _selftest, _bench)
+_COMMANDS = (_classify, _baselines, _vit_bert, _oscar, _photos, _extract, _vinvl, _info, _selftest, _bench)
 
 
 def _parser() -> Parser:

@@ -3,12 +3,14 @@
 import argparse
 import json
 import sys
+from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from vitfast.cli._options import add_device_options, positive, printable
-from vitfast.io import find_images, open_image
+from vitfast.cli._options import add_device_options, add_precision_option, positive, printable
+from vitfast.io import BATCH, find_images, open_image, staged_folder
 
 
 def add_command(commands: Any) -> None:
@@ -20,17 +22,22 @@ def add_command(commands: Any) -> None:
         help="a folder or Hugging Face name (default: %(default)s)",
     )
     parser.add_argument("--top", type=positive, default=5, help="labels per picture (default: %(default)s)")
-    parser.add_argument("--batch-size", type=positive, default=8, help="(default: %(default)s)")
+    parser.add_argument("--batch-size", type=BATCH, default=8, help="(default: %(default)s)")
     parser.add_argument("--json", action="store_true", help="print one JSON list, with an object per picture")
+    parser.add_argument(
+        "--draw", type=Path, metavar="DIR", help="save each picture there, lit by its attention rollout"
+    )
     add_device_options(parser)
+    add_precision_option(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     paths = find_images(args.images)
-    from vitfast.vit._classifier import Classifier
+    from vitfast.vit import Classifier
 
-    classifier = Classifier(args.model, args.device, args.dtype)
+    classifier = Classifier(args.model, args.device, args.dtype, args.precision)
+    stems: Counter[str] = Counter()
     results: list[dict[str, Any]] = []
     with tqdm(
         total=len(paths), unit="picture", disable=len(paths) <= args.batch_size, leave=False
@@ -49,6 +56,13 @@ def run(args: argparse.Namespace) -> int:
                 readable, classifier.top([x for _, x in readable], args.top), strict=True
             ):
                 result["labels"] = labels
+                if args.draw:
+                    result["drawing"] = _save(
+                        classifier.draw(open_image(result["image"])),
+                        Path(result["image"]).stem,
+                        args.draw,
+                        stems,
+                    )
             for result in batch:
                 _show(result, args.json)
             results += batch
@@ -56,6 +70,15 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(results, indent=2))
     return int(any("error" in result for result in results))
+
+
+def _save(drawing: Any, stem: str, folder: Path, stems: Counter[str]) -> str:
+    """Pictures of one name, from different folders, are numbered."""
+    stems[stem.casefold()] += 1
+    name = f"{stem}.rollout{'' if (count := stems[stem.casefold()]) == 1 else count}.png"
+    with staged_folder(folder) as stage:
+        drawing.save(stage / name)
+    return str(folder / name)
 
 
 def _show(result: dict[str, Any], as_json: bool) -> None:

@@ -4,7 +4,7 @@ import argparse
 import time
 from typing import Any
 
-from vitfast.ops._selftest import run_checks
+from vitfast.ops import run_checks
 
 
 def add_command(commands: Any) -> None:

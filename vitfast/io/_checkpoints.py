@@ -41,13 +41,15 @@ def check_source(name: str | os.PathLike[str]) -> None:
         raise FileNotFoundError(f"{name}: no such folder")
 
 
-def load_complete(model_class: Any, name: str | os.PathLike[str], **options: Any) -> Any:
-    """`model_class.from_pretrained`, refusing a checkpoint that lacks any of the model's weights."""
+def load_complete(
+    model_class: Any, name: str | os.PathLike[str], may_lack: tuple[str, ...] = (), **options: Any
+) -> Any:
+    """`model_class.from_pretrained`, refusing a checkpoint that lacks weights, except under these prefixes."""
     try:
         model, report = model_class.from_pretrained(name, output_loading_info=True, **options)
     except (SafetensorError, pickle.UnpicklingError, EOFError, RuntimeError) as error:
         raise ValueError(f"{name}: its weights cannot be loaded ({error})") from error
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(may_lack)):
         listed = ", ".join(missing[:4]) + (f" and {len(missing) - 4} more" if len(missing) > 4 else "")
         raise ValueError(f"{name} is no complete {model_class.__name__}: it would leave {listed} random")
     return model

@@ -28,6 +28,7 @@ from vitfast.ops._nms.api import batched_nms, multiclass_nms, nms, nms_padded
 from vitfast.ops._nms.conventions import CONVENTIONS
 from vitfast.ops._nms.samples import clustered_boxes
 from vitfast.ops._patch_embed.api import patch_embed
+from vitfast.ops._selftest import run_checks
 from vitfast.ops._torch_state import float32_precision, may_read_values
 
 __all__ = [

@@ -8,17 +8,19 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from vitfast.io import check_source, load_complete
+import vitfast
+from vitfast.io import load_complete
+from vitfast.labelling import load_config
 from vitfast.vit._models import ViTForImageClassification
+from vitfast.vit._rollout import lit, rollout
 
 
 class Classifier:
-    def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
-        check_source(name)
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if config.model_type != "vit":
-            raise ValueError(f"{name} is a {config.model_type} model, not a ViT")
-        self.model = load_complete(ViTForImageClassification, name, config=config, dtype=dtype).to(device)
+    def __init__(
+        self, name: str, device: torch.device, dtype: torch.dtype, precision: str | None = None
+    ) -> None:
+        model = load_complete(ViTForImageClassification, name, config=load_config(name, "vit"), dtype=dtype)
+        self.model = vitfast.freeze(model.to(device), precision=precision)
         self.processor = transformers.ViTImageProcessorPil.from_pretrained(name)
 
     def prepare(self, image: Image.Image) -> Tensor:
@@ -40,3 +42,10 @@ class Classifier:
             [{"label": config.id2label[index], "score": score} for index, score in zip(*row, strict=True)]
             for row in zip(indices.tolist(), scores.tolist(), strict=True)
         ]
+
+    @torch.inference_mode()
+    def draw(self, image: Image.Image) -> Image.Image:
+        """The picture, lit where the model looks."""
+        pixels, patch = self.prepare(image), self.model.vit.embeddings.patch_embeddings.patch_size
+        attentions = self.model(pixels.to(self.model.device), output_attentions=True).attentions
+        return lit(image, rollout(attentions).view(pixels.shape[2] // patch[0], -1))

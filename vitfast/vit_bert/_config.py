@@ -5,6 +5,8 @@ from typing import Any
 
 from transformers import AutoConfig, BertConfig
 
+from vitfast.io import check_model_size
+
 FORMAT_VERSION = 1
 
 
@@ -54,6 +56,7 @@ def check_config(config: ViTBertConfig) -> None:
         raise ValueError(
             f"the model has format version {config.format_version}; this vitfast reads {FORMAT_VERSION}"
         )
+    check_model_size(config.to_dict())
     if config.norm not in ("pre", "post"):
         raise ValueError(f"norm must be 'pre' or 'post', not {config.norm!r}")
     if config.is_decoder:

@@ -1,8 +1,6 @@
 """Learning from a frozen ViT and a frozen BERT."""
 
 import math
-import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vitfast.bert import BertModel
+from vitfast.labelling import match_classes
 from vitfast.ops import check_number, check_tensor
 
 UNLABELLED = -100
@@ -152,7 +151,7 @@ class ImageTeacher(_Teacher):
             labels = [f"LABEL_{index}" for index in range(model.mlp_head[-1].out_features)]
         else:
             raise ValueError(f"an image teacher needs a classifier, and {type(model).__name__} has none")
-        order = _match_classes(classes, labels)
+        order = match_classes(classes, labels, "the image teacher")
         super().__init__(model)
         device = next(model.parameters()).device
         self.register_buffer("order", torch.tensor(order, device=device))
@@ -179,32 +178,3 @@ class ImageTeacher(_Teacher):
             pixels = pixels.expand(-1, config.num_channels, -1, -1)
         output = self.model(((pixels - self.mean) / self.std).to(next(self.model.parameters()).dtype))
         return (output if isinstance(output, Tensor) else output[0])[:, self.order]
-
-
-def _match_classes(classes: Sequence[str], labels: Sequence[str]) -> list[int]:
-    """The teacher's index of each class: by name or, where one side has no names, by number or position."""
-    if len(classes) != len(labels):
-        raise ValueError(f"the image teacher has {len(labels)} classes, but the data has {len(classes)}")
-    synonyms = {plain_name(name): index for index, label in enumerate(labels) for name in label.split(",")}
-    indices = synonyms | {plain_name(label): index for index, label in enumerate(labels)}
-    order = [indices.get(plain_name(name), -1) for name in classes]
-    positions = list(range(len(labels)))
-    if sorted(order) == positions:
-        return order
-    if all(map(str.isdecimal, classes)) and sorted(map(int, classes)) == positions:
-        return list(map(int, classes))
-    if all(re.fullmatch(r"n\d{8}", name) for name in classes):  # ImageNet's classes go by rising WordNet id
-        return [sorted(classes).index(name) for name in classes]
-    if all(label == f"LABEL_{index}" for index, label in enumerate(labels)):
-        return positions
-    stranger = next(
-        name for name, index in zip(classes, order, strict=True) if index < 0 or order.count(index) > 1
-    )
-    known = ", ".join(map(repr, labels[:5])) + (", ..." if len(labels) > 5 else "")
-    raise ValueError(f"the image teacher has no class of its own for {stranger!r}; its classes are {known}")
-
-
-def plain_name(name: str) -> str:
-    """A class's name, without the differences that its spelling as a folder or in a table brings."""
-    name = unicodedata.normalize("NFKC", name).casefold()
-    return " ".join(re.sub(r"(?<=\w)([-_/](?=\w)|\.$)", " ", name).split())

@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from vitfast.io import check_source
+from vitfast.labelling import load_config
 
 _PROJECTIONS = {
     "query": "attention.self.query",
@@ -16,14 +16,6 @@ _PROJECTIONS = {
     "intermediate": "intermediate.dense",
     "output": "output.dense",
 }
-
-
-def load_config(name: str | os.PathLike[str], model_type: str) -> Any:
-    check_source(name)
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if config.model_type != model_type:
-        raise ValueError(f"{name} is a {config.model_type} model, but a {model_type} model is needed")
-    return config
 
 
 def load_bert(name: str | os.PathLike[str]) -> Any:

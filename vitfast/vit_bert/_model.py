@@ -12,6 +12,7 @@ from transformers import AutoModel, PreTrainedModel, initialization
 from transformers.models.bert.modeling_bert import BertEmbeddings, BertLMPredictionHead, BertPreTrainedModel
 from transformers.utils import ModelOutput, can_return_tuple
 
+from vitfast.io import check_model_size
 from vitfast.nn import DropIn, Rows, attention_mask_4d, output_options
 from vitfast.ops import check_tensor
 from vitfast.vit_bert._config import ViTBertConfig, check_config, check_multiple
@@ -110,6 +111,7 @@ class ViTBert(DropIn, BertPreTrainedModel):
             image_size: the side of a picture, in pixels.
         """
         check_multiple("image_size", image_size, "patch_size", self.config.patch_size)
+        check_model_size(self.config.to_dict() | {"image_size": image_size}, "")
         positions = self.image_embeddings.positions_for(image_size, image_size)
         self.image_embeddings.positions = nn.Parameter(positions.detach())
         self.config.image_size = image_size

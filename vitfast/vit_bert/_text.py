@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from vitfast.training import fingerprint
 from vitfast.vit_bert._distillation import UNLABELLED
 
 _WORD = rb"\S{1,100}[\x80-\xbf]{0,3}"  # text with no spaces is cut too, between characters
@@ -69,6 +70,9 @@ class MaskedText:
         self.masked = max(1, round(mask_rate * self.room))
         self.passages = Passages(paths, words=self.room * 3 // 4)  # English has about 4 tokens in 3 words
         self.sentence_ends = set(tokenizer.convert_tokens_to_ids(list(".!?。"))) - {tokenizer.unk_token_id}
+
+    def fingerprint(self) -> str:
+        return fingerprint(*self.passages.files)
 
     def __len__(self) -> int:
         return len(self.passages)

@@ -15,6 +15,7 @@ from vitfast.ops._linear.layout import Operand
 from vitfast.ops._linear.packed import PackedWeight
 from vitfast.ops._linear.table import torch_is_faster
 from vitfast.ops._plans import planned
+from vitfast.ops._torch_state import transform
 
 Plan = Callable[..., Tensor]  # of x, an Operand's fields, the bias and the residual
 
@@ -94,7 +95,7 @@ def _takes_kernel(x: Tensor, weight: Tensor, bias: Any, residual: Any, trains: b
     if not x.is_cpu or x.numel() == 0 or weight.numel() == 0:
         return False
     if weight.dim() == 2:  # torch's own product is then no fallback, but what the caller would have used
-        if forced == "triton" or torch.float64 in (x.dtype, weight.dtype):
+        if forced == "triton" or transform() or torch.float64 in (x.dtype, weight.dtype):
             return False
         if not forced and torch_is_faster(
             x.numel() // x.shape[-1], weight.numel(), _narrower(autocast_dtype(x), weight.dtype), trains

@@ -74,6 +74,9 @@ COMMON: dict[tuple[str, str], Any] = {
 # Where an architecture differs. From sm_90 on, the fastest tensor-core instructions need 64 rows.
 OVERRIDES: dict[int, dict[tuple[str, str], Any]] = {
     90: {
+        ("attention_forward", "half, dropout"): AttentionTiles(64, 32, 16, 4, 3),
+        ("attention_grad_q", "half, dropout"): AttentionTiles(64, 32, 16, 4, 3),
+        ("attention_grad_kv", "half, dropout"): AttentionTiles(64, 16, 0, 4, 3),
         ("attention_grad_q", "half"): AttentionTiles(64, 64, 16, 4, 3),
         ("attention_grad_q", "half wide"): AttentionTiles(64, 32, 16, 4, 2),
         ("attention_grad_kv", "half wide"): AttentionTiles(64, 16, 0, 4, 2),

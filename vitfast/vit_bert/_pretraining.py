@@ -1,13 +1,13 @@
-"""Pre-training and fine-tuning, as tasks of the training loop."""
+"""Pre-training, as a task of the training loop."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from vitfast.training import Run, Task
+from vitfast.labelling import IMAGE_HEAD, ImageFolder, Labelling
+from vitfast.training import Run, fingerprint
 from vitfast.vit_bert._distillation import (
     UNLABELLED,
     Blend,
@@ -15,55 +15,20 @@ from vitfast.vit_bert._distillation import (
     TextTeacher,
     cross_entropy,
 )
-from vitfast.vit_bert._evaluation import NEXT_SENTENCE, HeldOut, evaluate, text_inputs
-from vitfast.vit_bert._images import ImageFolder, image_processor
+from vitfast.vit_bert._labeller import NEXT_SENTENCE, text_inputs
 from vitfast.vit_bert._masking import IterativeMasking
 from vitfast.vit_bert._model import MASKED_TOKENS, ViTBert
 from vitfast.vit_bert._text import MaskedText
 
-IMAGE_HEAD, TEXT_HEAD = "image", "text"
 
-
-class _ViTBertTask(Task):
-    model: ViTBert
-
-    def __init__(
-        self, model: ViTBert, tokenizer: Any, data: Any, held_out: list[HeldOut], options: dict[str, Any]
-    ) -> None:
-        """`options` are those that shaped the task, and so may not change when it is resumed."""
-        super().__init__(model, data)
-        self.tokenizer, self.held_out, self.options = tokenizer, held_out, options
-
-    def collate(self, examples: list[Any]) -> Any:
-        return self.data.collate(examples)
-
-    def evaluate(self, run: Run) -> Mapping[str, float]:
-        return evaluate(self.model, self.held_out, run)
-
-    def save(self, folder: Path) -> None:
-        for part in (self.model, self.tokenizer, image_processor(self.model.config)):
-            part.save_pretrained(folder)
-
-    def recipe(self) -> dict[str, Any]:
-        return {**self.options, "the classes": self.data.classes}
-
-
-class FineTuning(_ViTBertTask):
-    def __init__(self, *common: Any, head: str) -> None:
-        super().__init__(*common)
-        self.head = head
-
-    def losses(self, batch: Any) -> Mapping[str, Tensor]:
-        return {"loss": self.model(**batch, head=self.head, head_only=True).loss}
-
-
-class Pretraining(_ViTBertTask):
+class Pretraining(Labelling):
     """Every step has a batch of `data`, the images, and one of text.
 
     A kind that has no teacher learns from its labels alone. With no `masking`, the two gradients add.
     """
 
     data: ImageFolder
+    model: ViTBert
 
     def __init__(
         self,
@@ -100,6 +65,11 @@ class Pretraining(_ViTBertTask):
 
     def losses(self, batch: Any) -> Mapping[str, Tensor]:
         return self._image_losses(batch) if "pixel_values" in batch else self._text_losses(batch)
+
+    def recipe(self) -> dict[str, Any]:
+        teachers = {"the image teacher": self.image_teacher, "the text teacher": self.text_teacher}
+        found = {name: fingerprint(teacher) for name, teacher in teachers.items()}
+        return super().recipe() | found | {"the text": self.text.fingerprint(), "only": self.only}
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self.masking is None else {"masking": self.masking.state_dict()}

@@ -1,0 +1,55 @@
+import pytest
+
+from vitfast.io import Row
+from vitfast.labelling._labels import REGRESSION, LabelColumn
+
+
+def column(labels, classes=None, name="label"):
+    return LabelColumn(
+        "t.csv", name, [Row(line, {name: text}) for line, text in enumerate(labels, 2)], classes
+    )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        (["1", "-1", "1.0"], ["-1", "1"]),
+        (["none", "Hate"], ["hate", "none"]),
+        (["Science, tech", "World"], ["science, tech", "world"]),
+        (["0.5", "2", "-1"], REGRESSION),
+    ],
+)
+def test_classes_that_are_found(labels, classes):
+    assert column(labels).classes == classes
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["0", "1", "2", "-1"], "line 5: label '-1' usually means no label"),
+        (["0", "1", "-100"], "line 4.*no label"),
+        (["yes", "-", "no"], "line 3: the label is missing"),
+        (["0", "1,2", "2"], "line 3.*two labels"),
+        (["joy", "joy; fear"], "line 3.*several labels"),
+        (["1", "1 2"], "line 3.*several labels"),
+        (["[1, 2]", "[3]"], "line 2.*several labels"),
+        (["yes", "no", "Label", "no"], "line 4.*repeats the header"),
+        (["0", "1", "Total", "1"], "line 4.*other kind"),
+        (["0", "1"] * 20 + ["0.5"], "line 42.*fraction"),
+    ],
+)
+def test_what_is_no_class_is_refused_by_line(labels, message):
+    with pytest.raises(ValueError, match=message):
+        column(labels)
+
+
+@pytest.mark.parametrize("labels", [["-1", "0", "1"], ["0", "1"] * 40 + ["80"]])
+def test_a_doubtful_class_is_named(labels):
+    with pytest.warns(UserWarning, match="t.csv, line"):
+        column(labels)
+
+
+def test_the_user_has_the_last_word():
+    assert column(["2", "-1", "3+"], ["-1", "2", "3+"]).targets == [1, 0, 2]
+    assert column(["1,5", "2"], REGRESSION).targets == column(["1,5", "2"], name="score").targets == [1.5, 2]
