@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.vit_bert.test_masking import TwoHeads
-from vitfast.cli import _vit_bert, main
+from vitfast.cli import _labelling, main
 from vitfast.training import _checkpoint, train
 from vitfast.vit_bert import IterativeMasking
 
@@ -61,5 +61,5 @@ if __name__ == "__main__":
     if sys.argv[1] == "kill":
         _checkpoint.save_file = save_half_and_die
     else:
-        _vit_bert.train = train_and_report
+        _labelling.train = train_and_report
     sys.exit(main(sys.argv[3:]))

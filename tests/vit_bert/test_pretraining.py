@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch.nn import functional as F
 
 from tests.vit_bert.world import pretraining
-from vitfast.cli import _vit_bert, main
+from vitfast.cli import _labelling, main
 from vitfast.training import train
 from vitfast.training._checkpoint import checkpoints, load_checkpoint
 
@@ -103,7 +103,7 @@ def test_run_equals_the_algorithm_step_by_step(world, tmp_path, monkeypatch, pas
         task.step, task.optimizer, task.schedule = step, lambda _: optimizer, lambda _: 1
         return train(task, settings)
 
-    monkeypatch.setattr(_vit_bert, "train", watched_train)
+    monkeypatch.setattr(_labelling, "train", watched_train)
     assert main(pretraining(world, tmp_path, "--accumulate", passes)) == 0
     start, *states = states
     for (params, mask, updates), expected in zip(states, slow_run(start, world, fed), strict=True):
