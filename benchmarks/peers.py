@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -10,6 +11,8 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
+
+Inputs = dict[str, torch.Tensor]
 
 _SDPA_BACKENDS = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
@@ -54,18 +57,62 @@ def eager_and_compiled(
     return {name: function, f"{name}, compiled": torch.compile(function, dynamic=False)}
 
 
-def openvino_form(model: torch.nn.Module, example: torch.Tensor, dtype: torch.dtype) -> Callable[[], Any]:
-    """A float32 model's first output for `example`, compiled for that one shape and for low latency."""
+def exported(model: torch.nn.Module, inputs: Inputs, path: Path) -> Path:
+    """An ONNX file of the model's first output, for exactly these shapes."""
+
+    class FirstOutput(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, *values: torch.Tensor) -> torch.Tensor:
+            return self.model(**dict(zip(inputs, values, strict=True)))[0]
+
+    torch.onnx.export(
+        FirstOutput().eval(), tuple(inputs.values()), path, input_names=list(inputs), verbose=False
+    )
+    return path
+
+
+def onnx_runtime_forms(
+    path: Path | str, inputs: Inputs, fused_for: Any = None
+) -> dict[str, Callable[[], Any]]:
+    """With every graph optimisation; and, given a BERT's config, also after its optimiser for transformers."""
+    runtime = pytest.importorskip("onnxruntime")
+    options, arrays = runtime.SessionOptions(), {name: value.numpy() for name, value in inputs.items()}
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+
+    def form(model: Any) -> Callable[[], Any]:
+        session = runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        return lambda: torch.from_numpy(session.run(None, arrays)[0])
+
+    forms = {"ONNX Runtime": form(str(path))}
+    if fused_for is not None:
+        forms["ONNX Runtime, optimised"] = form(
+            _optimised(str(path), fused_for.num_attention_heads, fused_for.hidden_size)
+        )
+    return forms
+
+
+@functools.lru_cache(maxsize=1)
+def _optimised(path: str, heads: int, width: int) -> bytes:
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    return optimize_model(path, "bert", heads, width).model.SerializeToString()
+
+
+def openvino_form(path: Path | str, inputs: Inputs, in_bf16: bool = False) -> dict[str, Callable[[], Any]]:
+    """Compiled for these shapes alone, and for low latency."""
     with mock.patch.dict(os.environ, CI="true"):  # or it sends usage reports, from its import on
-        openvino = pytest.importorskip("openvino")
-        converted = openvino.convert_model(model, example_input=example, input=list(example.shape))
-    core = openvino.Core()
-    narrow = dtype == torch.bfloat16 and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        core = pytest.importorskip("openvino").Core()
+    model, arrays = core.read_model(path), {name: value.numpy() for name, value in inputs.items()}
+    model.reshape({name: list(value.shape) for name, value in inputs.items()})
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "bf16" if narrow else "f32",
+        "INFERENCE_PRECISION_HINT": "bf16" if in_bf16 else "f32",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_HYPER_THREADING": True,  # so that it has as many threads as torch
     }
-    compiled = core.compile_model(converted, "CPU", settings)
-    return lambda: torch.from_numpy(compiled(example.numpy())[0])
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    name = "OpenVINO, bf16" if in_bf16 else "OpenVINO"
+    return {name: lambda: torch.from_numpy(request.infer(arrays, share_outputs=True)[0])}

@@ -1,6 +1,7 @@
 """Shorthand for a suite's list of rows."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pytest
@@ -31,3 +32,28 @@ def encoder_flops(config: Any, lengths: Iterable[int], training: bool = False) -
     dense, keys_and_values = 2 * width * (4 * width + 2 * config.intermediate_size), 4 * width**2
     forward = sum(n * ((layers - 1) * (dense + 4 * n * width) + keys_and_values) for n in lengths)
     return (3 if training else 1) * forward
+
+
+def whole_flops(config: Any, batch: int, length: int) -> float:
+    """Of the layers' products, when every token's result is read."""
+    width = config.hidden_size
+    return (
+        batch
+        * length
+        * config.num_hidden_layers
+        * 2
+        * width
+        * (4 * width + 2 * config.intermediate_size + 2 * length)
+    )
+
+
+def twin_of(model: torch.nn.Module) -> Any:
+    """A copy on the same weights."""
+    return copy.deepcopy(
+        model, {id(weight): torch.nn.Parameter(weight.data) for weight in model.parameters()}
+    )
+
+
+def inference(model: Any, inputs: dict[str, Any]) -> Callable[[], torch.Tensor]:
+    """Work that gives the model's first output."""
+    return torch.inference_mode()(lambda: model(**inputs)[0])
