@@ -34,7 +34,7 @@ def test_a_run_resumes(out):
 
 
 def test_a_model_with_no_record_of_its_training_predicts():
-    assert main("vit-bert predict --model tuned --data pairs.tsv --out p.tsv --device cpu".split()) == 0
+    assert main(["vit-bert", "predict", "--model", "tuned", "--data", "pairs.tsv", "--out", "p.tsv", "--device", "cpu"]) == 0
     assert {line.split("\t")[1] for line in Path("p.tsv").read_text().splitlines()[1:]} <= {
         "entailment",
         "not entailment",
