@@ -77,7 +77,7 @@ def exported(model: torch.nn.Module, inputs: Inputs, path: Path) -> Path:
 def onnx_runtime_forms(
     path: Path | str, inputs: Inputs, fused_for: Any = None
 ) -> dict[str, Callable[[], Any]]:
-    """With every graph optimisation; and, given a BERT's config, also after its optimiser for transformers."""
+    """With every graph optimisation; given a BERT's config, also after its optimiser for transformers."""
     runtime = pytest.importorskip("onnxruntime")
     options, arrays = runtime.SessionOptions(), {name: value.numpy() for name, value in inputs.items()}
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3

@@ -11,7 +11,7 @@ from vitfast.ops import PRECISIONS, announce_fallback
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# For each file of models, the module with their drop-ins under the same names. None is imported until it is met.
+# For each file of models, the module with their drop-ins under the same names, imported when it is met.
 _CORE_FAMILIES = {
     "transformers.models.bert.modeling_bert": "vitfast.bert._models",
     "transformers.models.vit.modeling_vit": "vitfast.vit._models",
@@ -57,8 +57,8 @@ def fuse(model: Model, *, skip_padding: bool = False) -> Model:
             raise ValueError(refusal)
     if not adoptions:
         raise ValueError(
-            f"{type(model).__name__} holds no encoder that vitfast knows: timm's VisionTransformer, or transformers' "
-            f"bert, vit, {', '.join(_FURTHER)}"
+            f"{type(model).__name__} holds no encoder that vitfast knows: timm's VisionTransformer, "
+            f"or transformers' bert, vit, {', '.join(_FURTHER)}"
         )
     _adopt_all(adoptions, refusals)
     for module, _ in adoptions if skip_padding else ():
@@ -134,7 +134,7 @@ def _drop_in_of(kind: type) -> Any:
 
 
 def _variant(module: Any, kind: Any) -> str | None:
-    """What the model is built with that a plan has no word for. Hooks and patches come and go, and only warn."""
+    """What the model has that a plan has no word for. Hooks and patches come and go, and only warn."""
     if getattr(getattr(module, "config", None), "is_decoder", False):
         return "is a decoder (is_decoder)"
     if issubclass(kind, DropIn):

@@ -64,5 +64,6 @@ def test_unknown_names_are_refused(monkeypatch):
 
 
 def test_ops_import_neither_transformers_nor_triton():
-    code = "import sys, vitfast.ops; print(sorted({'transformers', 'vitfast.ops._triton.device'} & set(sys.modules)))"
+    heavy = {"transformers", "vitfast.ops._triton.device"}
+    code = f"import sys, vitfast.ops; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -112,7 +112,9 @@ def test_a_rows_bits_depend_neither_on_other_rows_nor_on_threads(cpu, precision,
     x, weight = torch.randn(70, 200), ops.PackedWeight(torch.randn(250, 200), precision)
     x[3], x[4], x[5] = math.nan, 1e6 * x[4], 0
     alone = torch.stack([ops.linear(row, weight) for row in x[:9]])
-    assert alone[3].isnan().all() and alone[4:].isfinite().all() and not alone[5].any()
+    assert alone[3].isnan().all()
+    assert alone[4:].isfinite().all()
+    assert not alone[5].any()
     for threads in (1, 2, 5):
         monkeypatch.setattr(torch, "get_num_threads", lambda count=threads: count)
         torch.testing.assert_close(ops.linear(x, weight)[:9], alone, atol=0, rtol=0, equal_nan=True)

@@ -103,7 +103,8 @@ def check(layers, final_norm, tokens, *arguments):
     if layers[0].query.weight.precision is None:
         torch.testing.assert_close(found, exact, atol=5e-5, rtol=1e-5)
     else:  # here and there a value rounds the other way, and the difference spreads
-        assert found.shape == exact.shape and (found - exact).norm() <= 0.015 * exact.norm()
+        assert found.shape == exact.shape
+        assert (found - exact).norm() <= 0.015 * exact.norm()
 
 
 @pytest.mark.parametrize("precision", ops.PRECISIONS)
@@ -154,7 +155,9 @@ def test_a_sequences_bits_depend_neither_on_its_batch_nor_on_threads(cpu, precis
     tokens = torch.randn(sum(lengths), 64)
     tokens[30], tokens[37:44] = math.nan, 0
     alone = torch.cat([encoder(part, offsets_of([len(part)])) for part in tokens.split(lengths)])
-    assert alone[:30].isfinite().all() and alone[30:37].isnan().all() and alone[37:].isfinite().all()
+    assert alone[:30].isfinite().all()
+    assert alone[30:37].isnan().all()
+    assert alone[37:].isfinite().all()
     for threads in (1, 3, 16):
         monkeypatch.setattr(torch, "get_num_threads", lambda count=threads: count)
         torch.testing.assert_close(
@@ -176,7 +179,8 @@ def test_decoding_with_a_cache_gives_what_a_causal_pass_does(cpu):
         )
         steps.append(out.view(3, -1, 64))
     torch.testing.assert_close(torch.cat(steps, 1).flatten(0, 1), expected, atol=5e-5, rtol=1e-5)
-    assert cache[..., :9, :].isfinite().all() and cache[..., 9, :].isnan().all()
+    assert cache[..., :9, :].isfinite().all()
+    assert cache[..., 9, :].isnan().all()
 
 
 def test_strided_bf16_tokens_and_no_tokens(cpu):

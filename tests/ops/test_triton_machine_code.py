@@ -134,7 +134,8 @@ def test_misaligned_rows_are_seen_as_narrow():
     [
         ("UMOV.64 UR6, 0; HGMMA.64x8x16.F32 R8, R4, gdesc[UR4], gsb0; MOV R5, R1", "in flight"),
         ("UMOV UR6, 0; HGMMA.64x8x16.F32 R8, R4, gdesc[UR4], gsb0", "never written"),
-        ("UMOV.64 UR6, 0; HGMMA.64x8x16.F32 R8, R4, gdesc[UR4], gsb0; WARPGROUP.DEPBAR.LE gsb0, 0x0; MOV R5, R1", None),
+        ("UMOV.64 UR6, 0; HGMMA.64x8x16.F32 R8, R4, gdesc[UR4], gsb0; "
+ "WARPGROUP.DEPBAR.LE gsb0, 0x0; MOV R5, R1", None,),
     ],
 )  # fmt: skip
 def test_faults_of_ptxas_are_found(code, fault):

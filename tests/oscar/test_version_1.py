@@ -52,7 +52,8 @@ def test_a_detectors_run_resumes():
 def test_an_extraction_goes_on_and_a_finished_one_is_known():
     for out in ("unfinished", "features"):
         vitfast(
-            f"extract photos --detector detector --name train --captions captions.json --nms-filter 1 --out {out}"
+            f"extract photos --detector detector --name train --captions captions.json "
+            f"--nms-filter 1 --out {out}"
         )
     found, expected = (Images([Path(out, "train.feature.tsv")]) for out in ("unfinished", "features"))
     for key in "0123":

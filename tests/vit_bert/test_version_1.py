@@ -12,8 +12,8 @@ from vitfast.cli import main
 STORED = Path(__file__).parents[1] / "data/v1/vit-bert"
 RUN = "--steps 4 --batch-size 2 --lr 0.01 --device cpu --resume"
 COMMANDS = {
-    "pretrained": "pretrain --images pictures --text text.txt --bert bert --image-teacher vit --text-teacher bert "
-    "--image-size 4 --patch-size 2 --max-length 8 --beta 0.4 --interval 1",
+    "pretrained": "pretrain --images pictures --text text.txt --bert bert --image-teacher vit "
+    "--text-teacher bert --image-size 4 --patch-size 2 --max-length 8 --beta 0.4 --interval 1",
     "tuned": "finetune --model pretrained --train pairs.tsv",
 }
 
@@ -34,7 +34,23 @@ def test_a_run_resumes(out):
 
 
 def test_a_model_with_no_record_of_its_training_predicts():
-    assert main(["vit-bert", "predict", "--model", "tuned", "--data", "pairs.tsv", "--out", "p.tsv", "--device", "cpu"]) == 0
+    assert (
+        main(
+            [
+                "vit-bert",
+                "predict",
+                "--model",
+                "tuned",
+                "--data",
+                "pairs.tsv",
+                "--out",
+                "p.tsv",
+                "--device",
+                "cpu",
+            ]
+        )
+        == 0
+    )
     assert {line.split("\t")[1] for line in Path("p.tsv").read_text().splitlines()[1:]} <= {
         "entailment",
         "not entailment",

@@ -1,1 +1,1 @@
-"""The families that only `vitfast.fuse` and `vitfast.freeze` reach. docs/add-a-family.md tells how to add one."""
+"""The families that only `fuse` and `freeze` reach. docs/add-a-family.md tells how to add one."""

@@ -39,7 +39,7 @@ class CLIPTextModel(Fused, original.CLIPTextModel):
     _adapter = clip_adapter(original, "CLIP", "final_layer_norm", causal=True)
 
     def _embed(self, input_ids: Any, attention_mask: Any, position_ids: Any) -> Embedded:
-        ids = input_ids if input_ids is None else input_ids.view(-1, input_ids.shape[-1])
+        ids: Any = input_ids if input_ids is None else input_ids.view(-1, input_ids.shape[-1])
         check_text(ids, None, None)
         ends = ids if self.eos_token_id == _LEGACY_END else (ids == self.eos_token_id).int()
         return Embedded(

@@ -19,7 +19,9 @@ if _IS_SPLIT := hasattr(original, "Dinov2SelfOutput"):
 
 
 def _describe(layer: Any) -> Block:
-    a, mlp, dropouts = layer.attention, layer.mlp, ()
+    dropouts: tuple[Any, ...] = ()
+    expansion: tuple[Any, ...]
+    a, mlp = layer.attention, layer.mlp
     if _IS_SPLIT:
         a, output, dropouts = a.attention, a.output.dense, (a.output.dropout,)
         qkv, head_width, dropout = (a.query, a.key, a.value), a.attention_head_size, a.dropout_prob

@@ -45,7 +45,8 @@ def run(args: argparse.Namespace) -> None:
         print(f"{'':<22}{'time':>10}{'gain':>9}  largest difference, on random inputs")
         for row in rows:
             print(
-                f"{row['way']:<22}{duration(row['ms']):>10}{row['ratio']:8.2f}x  {row['largest_difference']:.2g}"
+                f"{row['way']:<22}{duration(row['ms']):>10}{row['ratio']:8.2f}x  "
+                f"{row['largest_difference']:.2g}"
             )
         print(f"\n{explanation}")
         return

@@ -123,7 +123,7 @@ def _train(args: argparse.Namespace) -> None:
     else:
         model = vinvl.from_imagenet(args.backbone, cfg, overrides, corpus.label_map)
         start = fingerprint(model.backbone)
-    evaluation = args.val and _evaluation(model, *args.val, args.aliases, {})
+    evaluation = args.val and _evaluation(model, args.val[0], args.val[1], args.aliases, {})
     train(vinvl.Detection(model, corpus, evaluation, args.optimizer == "adamw", start), settings)
 
 

@@ -44,7 +44,7 @@ def check_source(name: str | os.PathLike[str]) -> None:
 def load_complete(
     model_class: Any, name: str | os.PathLike[str], may_lack: tuple[str, ...] = (), **options: Any
 ) -> Any:
-    """`model_class.from_pretrained`, refusing a checkpoint that lacks weights, except under these prefixes."""
+    """`model_class.from_pretrained`, refusing a checkpoint that lacks weights outside these prefixes."""
     try:
         model, report = model_class.from_pretrained(name, output_loading_info=True, **options)
     except (SafetensorError, pickle.UnpicklingError, EOFError, RuntimeError) as error:

@@ -87,7 +87,8 @@ def limits_of(kind: Any) -> dict[str, Range]:
 def check_fields(settings: Any) -> None:
     """For the `__post_init__` of a dataclass whose fields are `Annotated[int, Range(...)]`."""
     whole = {name: int(x) for name, x in vars(settings).items() if isinstance(x, float) and x.is_integer()}
-    check_limits(vars(settings) | whole, limits_of(type(settings)))  # a script may say steps=1e4
+    kind: Any = type(settings)
+    check_limits(vars(settings) | whole, limits_of(kind))  # a script may say steps=1e4
 
 
 def check_limits(values: Mapping[str, Any], limits: Mapping[str, Range], prefix: str = "") -> None:

@@ -1,4 +1,4 @@
-"""The words in which a family declares itself. Models keep their module trees, and so their parameter names."""
+"""The words in which a family declares itself. Models keep their modules, and so their parameter names."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -23,9 +23,7 @@ class Block(NamedTuple):
     scale: float
     attention_dropout: float | nn.Module  # zero outside training; or the module, if the original calls it
     attention: Branch
-    expansion: tuple[
-        nn.Module, ...
-    ]  # one projection, or a gated MLP's two: the activated one, then its factor
+    expansion: tuple[nn.Module, ...]  # one projection, or a gated MLP's activated one and its factor
     activation: Callable[[Tensor], Tensor]
     mlp: Branch
     halved: bool = False  # the one projection gives a gated MLP's two side by side

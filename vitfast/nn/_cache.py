@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-# (layer, k, v) -> (k, v), each (B,H,N,D): takes a layer's new keys and values, and puts earlier ones before them.
+# (layer, k, v) -> (k, v), each (B,H,N,D): puts a layer's earlier keys and values before its new ones.
 Cache = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _CALLS_OF_ROOM = 8  # how far ahead the buffer grows when it is full
@@ -27,7 +27,8 @@ class KeyValueCache:
                 k, v = torch.cat([past_k[:, :, :stored], k], 2), torch.cat([past_v[:, :, :stored], v], 2)
             self._recorded[layer] = k, v
             return k, v
-        keys, values = self.room_for(*k.shape, like=k)[:, layer, :, :, :end]
+        batch, heads, count, width = k.shape
+        keys, values = self.room_for(batch, heads, count, width, k)[:, layer, :, :, :end]
         keys[:, :, stored:], values[:, :, stored:] = k, v
         return keys, values
 

@@ -79,6 +79,8 @@ class Fused(DropIn):
     _embed: Callable[..., Embedded]
     _pooler: ClassVar[type[nn.Module] | None] = None  # the class of `pooler`, which reads only the first row
     _ties_last_hidden_state: ClassVar[bool] = False  # whether the last of `hidden_states` has the final norm
+    _positional: ClassVar[tuple[str, ...]]  # the parameters of the original's `forward`
+    _embedded: ClassVar[tuple[str, ...]]  # and those of `_embed`
     _skip_padding = False  # set by `fuse`
     config: Any
 
@@ -157,7 +159,8 @@ class Fused(DropIn):
         if isinstance(rows, Tensor):
             output.last_hidden_state = hidden[rows]
         elif skips and isinstance(mask, Tensor):
-            visible = visible_keys(attention_mask_4d(mask, hidden, mask.shape[-1] - hidden.shape[1]))
+            mask = attention_mask_4d(mask, hidden, mask.shape[-1] - hidden.shape[1])
+            visible = visible_keys(mask)
             output.last_hidden_state = hidden.masked_fill(~visible[:, -hidden.shape[1] :, None], 0)
         return output
 

@@ -32,8 +32,8 @@ class Frozen:
 class Stamp:
     """Notices that tensors were moved or written to.
 
-    A write through `.data`, as a LoRA merge makes, or by a fused optimizer, counts no version. So on a CPU a few
-    values of each tensor are compared too. A GPU's weights are never copied, and only their addresses matter.
+    A write through `.data`, as a LoRA merge makes, or by a fused optimizer, counts no version. So on a CPU
+    a few values of each tensor are compared too. A GPU's weights are never copied: only addresses matter.
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
@@ -61,7 +61,7 @@ def _samples_of(tensor: Tensor) -> np.ndarray:
     """A view of some values' bits. `Tensor.numpy` would forbid the storage ever to be resized."""
     extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     memory = (ctypes.c_byte * (extent * tensor.element_size())).from_address(tensor.data_ptr())
-    return np.frombuffer(memory, f"u{tensor.element_size()}")[:: extent // _SAMPLES + 1]
+    return np.frombuffer(memoryview(memory), f"u{tensor.element_size()}")[:: extent // _SAMPLES + 1]
 
 
 def precision_for(frozen: Frozen, x: Tensor) -> str | None:
@@ -88,8 +88,8 @@ def mark_frozen(model: nn.Module, precision: str | None, cuda_graphs: bool) -> N
 def unfreeze(model: Model) -> Model:
     """Undo `freeze`, in place, and return the model, which stays fused.
 
-    Packed weights and CUDA graphs are dropped. Each module goes back to the mode that it had, and each parameter
-    that asked for gradients does so again.
+    Packed weights and CUDA graphs are dropped. Each module goes back to the mode that it had, and each
+    parameter that asked for gradients does so again.
 
     Args:
         model: a frozen model, or a module that holds one.

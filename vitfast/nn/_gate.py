@@ -1,6 +1,6 @@
 """The one place that decides whether a kernel may stand in for a module.
 
-It works from lists of what is known to be the same, by exact class and unpatched code. Anything else is called.
+It works from lists of what is known to be the same, by exact class and unpatched code. All else is called.
 """
 
 import sys

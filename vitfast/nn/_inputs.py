@@ -1,7 +1,11 @@
 """The checks and conversions of inputs that the text models share."""
 
+from typing import TypeVar
+
 import torch
 from torch import Tensor
+
+Mask = TypeVar("Mask", Tensor, None, Tensor | None)
 
 
 def check_text(ids: Tensor | None, embeds: Tensor | None, limit: int | None) -> None:
@@ -17,7 +21,7 @@ def check_text(ids: Tensor | None, embeds: Tensor | None, limit: int | None) -> 
         raise ValueError(f"{name} has {tokens.shape[1]} tokens, but the model has only {limit} positions")
 
 
-def attention_mask_4d(mask: Tensor | None, hidden: Tensor, earlier: int = 0) -> Tensor | None:
+def attention_mask_4d(mask: Mask, hidden: Tensor, earlier: int = 0) -> Mask:
     """A model's `attention_mask`: (B,keys) or (B,queries,keys), nonzero to attend, or 4-D and ready."""
     if mask is None or mask.dim() == 4:
         return mask
@@ -27,8 +31,7 @@ def attention_mask_4d(mask: Tensor | None, hidden: Tensor, earlier: int = 0) -> 
             f"attention_mask must have shape ({batch}, {keys}) or ({batch}, {queries}, {keys}), "
             f"not {tuple(mask.shape)}"
         )
-    mask = mask.bool()
-    return mask[:, None, None] if mask.dim() == 2 else mask[:, None]
+    return mask.bool()[:, None, None] if mask.dim() == 2 else mask.bool()[:, None]
 
 
 def picked(values: Tensor, rows: Tensor, count: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Single modules outside the layers, in embeddings and heads: a kernel where the gate allows, or else a call."""
+"""Single modules of embeddings and heads: a kernel where the gate allows, or else a call."""
 
 import torch
 from torch import Tensor, nn

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -66,7 +66,7 @@ def packed(
     wanted: Tensor | None,
     pooled_at: int | Tensor,
 ) -> Packing:
-    """Planned on the host. Reading a mask that is not there already is the encoder's one wait for the device."""
+    """Planned on the host. Fetching a mask from the device is the encoder's one wait for it."""
     batch, length, _ = hidden.shape
     keys, asked = _on_host([None if mask is None else visible_keys(mask), wanted], batch, length)
     anchors = np.zeros_like(keys)
@@ -126,7 +126,7 @@ def _layer_masks(plan: Plan, hidden: Tensor, mask: Tensor | None, bias: Tensor |
     """`mask` and `bias` with each layer's causality and window. Layers of one pattern share one mask."""
     if bias is not None:
         mask = bias if mask is None else _hiding(bias, mask) if mask.dtype == torch.bool else bias + mask
-    made = {(False, None): None if mask is None else ops.shared_mask(mask)}
+    made: dict[Any, Tensor | None] = {(False, None): None if mask is None else ops.shared_mask(mask)}
     if not plan.has_patterns:
         return [made[False, None]] * len(plan.layers)
     patterns = [layer.pattern if isinstance(layer, Layer) else (False, None) for layer in plan.layers]
@@ -134,12 +134,12 @@ def _layer_masks(plan: Plan, hidden: Tensor, mask: Tensor | None, bias: Tensor |
     for causal, window in patterns:
         if (causal, window) in made:
             continue
-        if not causal and window >= length - 1:
+        reach = length if window is None else window
+        if not causal and reach >= length - 1:
             made[causal, window] = made[False, None]
             continue
         band = torch.ones(1, 1, length, length, dtype=torch.bool, device=hidden.device)
-        band = band.tril(0 if causal else window)
-        band = band if window is None else band.triu(-window)
+        band = band.tril(0 if causal else reach).triu(-reach)
         made[causal, window] = ops.shared_mask(band if mask is None else _hiding(mask, band))
     return [made[pattern] for pattern in patterns]
 

@@ -1,7 +1,7 @@
 """A model's layers as tensors and numbers. Made at the first call, and kept while its watch stands."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, final
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +56,7 @@ class Layer(NamedTuple):
         ]
 
 
+@final
 class Refused(NamedTuple):
     """A layer that runs its own `forward`."""
 

@@ -34,7 +34,8 @@ class Graphs:
     def __init__(self, plan: Plan) -> None:
         self.stamp = Stamp(list(tensors_of([plan.lowered, plan.final_norm])))
         self._graphs: dict[Any, _Graph] = {}
-        self._lock, self._pool, self._stream = threading.Lock(), torch.cuda.graph_pool_handle(), None
+        self._lock, self._pool = threading.Lock(), torch.cuda.graph_pool_handle()
+        self._stream: Any = None
 
     def run(self, plan: Plan, hidden: Tensor, mask: Tensor | None, first_only: bool) -> Tensor | None:
         """(B,N,D), or (B,1,D). None if the call has no graph, and there is no room for another."""
@@ -52,7 +53,7 @@ class Graphs:
                     return None
                 graph = self._graphs[key] = self._capture(plan, bucket, hidden, mask is not None, first_only)
             graph.hidden[:batch, :length] = hidden
-            if graph.mask is not None:
+            if graph.mask is not None and mask is not None:
                 graph.mask.zero_()[:batch, :, :, :length] = mask
             graph.graph.replay()
             return graph.out[:batch, :length].clone()

@@ -25,6 +25,7 @@ class PackedPlan:
         self.obstacle = _obstacle(plan, self.layers)
         self.encoder = None
         if self.obstacle is None:
+            assert not callable(plan.final_norm)  # a leaf is an obstacle
             self.encoder = ops.NativeEncoder([_native(layer) for layer in self.layers], plan.final_norm)
 
 

@@ -1,7 +1,7 @@
 """The runner that goes op by op, with autograd. It is the oracle for the other two.
 
-Tokens are (T,D), or (B,N,D) where somebody watches them. In pre-norm, each residual sum shares a kernel with the
-norm that follows it, so a layer is given its input already `normed`, and applies the next norm to its output.
+Tokens are (T,D), or (B,N,D) where somebody watches them. In pre-norm, each residual sum shares a kernel with
+the norm after it, so a layer is given its input already `normed`, and applies the next norm to its output.
 """
 
 import functools
@@ -69,7 +69,7 @@ def _run_layer(
     dtype: torch.dtype | None,
     hidden: Tensor,
     normed: Tensor | None = None,
-    following: ops.Norm | None = None,
+    following: Norm = None,
 ) -> tuple[Tensor, Tensor | None, Any]:
     is_last = index == len(layout.masks) - 1
     chosen = layout.chosen if is_last else None
@@ -111,10 +111,9 @@ def _attend(
 
     if (offsets := layout.offsets) is not None:
         q, k, v = q.view(-1, heads, width), k.view(-1, heads, width), v.view(-1, heads, width)
-        q_offsets = offsets if chosen is None else layout.chosen_offsets
-        return ops.attention_packed(q, k, v, q_offsets, offsets, mask, dropout_p, False, layer.scale).flatten(
-            1
-        ), None
+        q_offsets = offsets if chosen is None or layout.chosen_offsets is None else layout.chosen_offsets
+        out = ops.attention_packed(q, k, v, q_offsets, offsets, mask, dropout_p, False, layer.scale)
+        return out.flatten(1), None
 
     batch, weights = layout.batch, None
     keys = x.shape[1] if x.dim() == 3 else x.shape[0] // batch

@@ -31,7 +31,7 @@ _sources: dict[type, Source] = {}
 def source_of(kind: type) -> Source:
     if (source := _sources.get(kind)) is None or not source.stands():
         packages = {*_DECORATORS_FROM, *(base.__module__.partition(".")[0] for base in kind.__mro__)}
-        places = [(F, name) for name in _REPLACED_BY_KERNELS.split()]
+        places: list[tuple[Any, str]] = [(F, name) for name in _REPLACED_BY_KERNELS.split()]
         places += dict.fromkeys([(kind, "__call__"), *_reached(kind, kind, "forward", set())])
         values = [getattr(*place) for place in places]
         is_original = all(is_from(packages, value) for value in values) and _is_own_forward(kind)

@@ -90,7 +90,8 @@ class Op:
 
     def _specialised(self, allocate: Function) -> Function:
         """A run for calls of one signature: the first shows what the others have to do."""
-        in_full, again = functools.partial(self._in_full, allocate), None
+        in_full = functools.partial(self._in_full, allocate)
+        again: Function | None = None
 
         def run(*args: Any) -> Any:
             nonlocal again

@@ -1,7 +1,7 @@
 """A whole encoder in one native call, with no gradient: csrc/cpu/encoder.cpp."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, final
 
 import torch
 from torch import Tensor
@@ -10,18 +10,19 @@ from torch.nn import functional as F
 from vitfast.ops import _library
 from vitfast.ops._backends import extension
 from vitfast.ops._checks import FLOATS, check_tensor
-from vitfast.ops._linear.packed import PackedWeight
 from vitfast.ops._linear.reference import ACTIVATION_CODES
 
 _CPU = torch.device("cpu")
 _WIDEST_VECTOR = 16
 
 
+@final
 class Dense(NamedTuple):
-    weight: PackedWeight
+    weight: Any  # a tensor or a `PackedWeight`
     bias: Tensor | None
 
 
+@final
 class Norm(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
@@ -86,7 +87,7 @@ class NativeEncoder:
         Args:
             tokens: (T,D), one sequence after another.
             offsets: int32, where each sequence starts, and then T.
-            masks: for each layer, bool or additive (sequences, heads, queries, keys), where any size may be 1.
+            masks: for each layer, bool or additive (sequences, heads, queries, keys); any size may be 1.
             chosen: the int64 indices of the tokens whose results are wanted, and their own offsets.
             rotary: for each layer, the (T, head width) cosines and sines that turn queries and keys.
             cache: keys and values, contiguous float32 (layers, sequences, heads, capacity, head width), and

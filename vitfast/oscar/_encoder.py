@@ -144,7 +144,8 @@ class BertImgModel(Pretrained):
             hidden = torch.cat([hidden, self.embed_regions(img_feats)], dim=1)
         if attention_mask is not None and attention_mask.dim() > 3:
             raise ValueError(
-                f"attention_mask must have shape (batch, keys) or (batch, queries, keys), not {tuple(attention_mask.shape)}"
+                "attention_mask must have shape (batch, keys) or (batch, queries, keys), "
+                f"not {tuple(attention_mask.shape)}"
             )
         mask = attention_mask_4d(attention_mask, hidden, history[0].shape[1] if history else 0)
 

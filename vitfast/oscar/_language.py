@@ -79,7 +79,8 @@ class BertImgForPreTraining(_LanguageModel):
         """Returns (token logits, contrast logits, ...); with both labels, between the total and token losses.
 
         Args:
-            input_ids, token_type_ids, attention_mask, position_ids, head_mask, img_feats: as `BertImgModel`'s.
+            input_ids, token_type_ids, attention_mask, position_ids, head_mask, img_feats:
+                as `BertImgModel`'s.
             masked_lm_labels: (batch, tokens + regions), with -1 where nothing is predicted.
             next_sentence_label: (batch), the contrastive class.
             masked_only: the losses are the same, padding is skipped, and the token logits are (labelled

@@ -173,7 +173,7 @@ class Matcher:
                     odds.append(self._log_odds(pooled))
         return torch.cat(odds).cpu()[self._order]
 
-    def _log_odds(self, pooled: Tensor) -> Tensor:
+    def _log_odds(self, pooled: Tensor | None) -> Tensor:
         model = self._pipeline.model
         if self._pipeline.setup.task == "pretrain":  # class 0 is the matched triple
             logits = model.cls.seq_relationship(pooled).float()

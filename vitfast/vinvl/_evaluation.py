@@ -107,7 +107,7 @@ class Evaluation:
         return self.score(run.map(look, self, list, 1))
 
     def score(self, results: list[Found]) -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         if self._categories:
             truth = [one for one in self._truth if one["category_id"]]
             metrics |= self._precision(truth, [one for found in results for one in found.objects])

@@ -30,7 +30,7 @@ class Commands(labelling.Commands):
         adopt(model.vit, ViTModel)
         restorer = Restorer(model, normalisation=labelling.normalisation_of(args.model))
 
-        def masked(path: str, **options: bool) -> MaskedPictures:
+        def masked(path: str, **options: Any) -> MaskedPictures:
             return MaskedPictures(
                 args.mask_rate, find_images([path]), model.config, restorer.normalisation, **options
             )
@@ -57,7 +57,7 @@ class Commands(labelling.Commands):
 
 
 class MaskedPictures(Pictures):
-    def __init__(self, rate: float, files: Any, config: Any, *args: Any, **options: bool) -> None:
+    def __init__(self, rate: float, files: Any, config: Any, *args: Any, **options: Any) -> None:
         super().__init__(files, config, *args, **options)
         self.patches = (config.image_size // config.patch_size) ** 2
         self.hidden = max(1, round(rate * self.patches))

@@ -99,8 +99,10 @@ def attention_with_weights(
     """For the options of a model that need the whole matrix of weights, which only the reference builds."""
     check_dense(q, k, v, attn_mask)
     dropout_p, _, scale = _checked_settings(q, dropout_p, False, scale)
-    tensors = *map(autocast, (q, k, v)), _in_four_dimensions(attn_mask)
-    problem = Attention(*tensors, None, None, draw_seed(dropout_p, q.device), dropout_p, False, scale)
+    mask, seed = _in_four_dimensions(attn_mask), draw_seed(dropout_p, q.device)
+    problem = Attention(
+        autocast(q), autocast(k), autocast(v), mask, None, None, seed, dropout_p, False, scale
+    )
     return reference.attention_with_weights(problem, head_mask)
 
 

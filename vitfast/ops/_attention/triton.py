@@ -82,14 +82,11 @@ class _Launcher:
     def launch(self, kernel: Any, owned: Tensor, *tensors: Any) -> None:
         """A program for each head and tile of the tokens of `owned`."""
         tiles = tiles_for(kernel.__name__, self.operands, self.gpu.architecture, self._variant())
+        programs = self._tiles(owned.shape[2], tiles.owned) * self.heads
         self.gpu.launch(
-            *(
-                kernel,
-                self._tiles(owned.shape[2], tiles.owned) * self.heads,
-                *tensors,
-                *self.arguments,
-                tiles,
-            ),
+            kernel,
+            programs,
+            *(*tensors, *self.arguments, tiles),
             warps=tiles.warps,
             stages=tiles.stages,
             registers=tiles.registers,
@@ -105,6 +102,7 @@ class _Launcher:
         return ceil_div(tokens, size) * self.sequences
 
     def _list_keys(self, problem: Attention, mask: Tensor) -> tuple[Any, tuple[int, ...]]:
+        assert problem.mask is not None
         gpu, sequences, keys = self.gpu, self.sequences, problem.k.shape[2]
         heads, columns = self.heads if mask.stride(1) else 1, mask.shape[3]
         slots = _UNIT * (columns // _UNIT + 1)
@@ -121,12 +119,9 @@ class _Launcher:
         return (lists, lists.stride(0), lists.stride(1) if heads > 1 else 0, slots), _NO_MASK_LAYOUT
 
     def _survey(self, problem: Attention, mask: Tensor) -> tuple[Any, tuple[int, ...]]:
-        gpu, sequences, queries, (batch, _, keys, _) = (
-            self.gpu,
-            self.sequences,
-            mask.shape[2],
-            problem.k.shape,
-        )
+        assert problem.mask is not None
+        gpu, sequences, queries = self.gpu, self.sequences, mask.shape[2]
+        batch, _, keys, _ = problem.k.shape
         heads, slots = self.heads if mask.stride(1) else 1, _UNIT * (batch * keys // _UNIT + 1)
         aligned = mask if _is_aligned(mask) else once_for_mask("aligned", _aligned_copy, problem.mask)
         strides = aligned.expand(*mask.shape[:3], -1).stride()[:3]

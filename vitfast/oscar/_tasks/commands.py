@@ -216,7 +216,7 @@ def _starting_model(
         same_head &= list(stored.answers or ()) == list(setup.answers or ())
     if not same_head:
         weights = {name: value for name, value in weights.items() if not name.startswith("classifier.")}
-    options = {"config": config, "state_dict": weights}
+    options: dict[str, Any] = {"config": config, "state_dict": weights}
     if scst:
         return load_complete(model_class(setup), start.checkpoint, **options)
     return model_class(setup).from_pretrained(start.checkpoint, **options)
