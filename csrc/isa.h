@@ -14,7 +14,9 @@ struct Vnni {
 
 inline Vnni active_vnni{};
 
-inline bool uses_vnni(Isa isa) { return isa == Isa::avx2 ? active_vnni.avx2 : isa > Isa::avx2 && active_vnni.avx512; }
+inline bool uses_vnni(Isa isa) {
+  return isa == Isa::avx2 ? active_vnni.avx2 : isa > Isa::avx2 && active_vnni.avx512;
+}
 
 // Calls `kernel.operator()<isa>()` for the instruction set in use.
 template <class Kernel>

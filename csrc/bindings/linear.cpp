@@ -86,7 +86,8 @@ void check_cache(const Encoder& encoder, const Batch& batch, int64_t longest) {
   const KeyValueCache& cache = batch.cache;
   const int64_t sequences = batch.offsets.size[0] - 1, layers = encoder.layers.size();
   require(longest * sequences == batch.tokens.size[0], "with a cache, all sequences must have one length");
-  require(cache.stored >= 0 && cache.stored <= cache.capacity - longest, "the cache has no room for the tokens");
+  require(cache.stored >= 0 && cache.stored <= cache.capacity - longest,
+          "the cache has no room for the tokens");
   for (const Flat& tensor : {cache.keys, cache.values}) {
     for (const Layer& layer : encoder.layers) {
       require(tensor.dtype == Dtype::float32 &&
@@ -127,25 +128,29 @@ void bind_linear(py::module_& module) {
 
   module.def(
       "linear",
-      [](View x, View weight, View scales, View offsets, View bias, View residual, int activation, bool in_bf16,
-         View out, View slope, int threads) {
-        const Linear problem{x, {weight, scales, offsets}, bias, Activation{activation}, {}, residual, out, slope, {}, in_bf16};
+      [](View x, View weight, View scales, View offsets, View bias, View residual, int activation,
+         bool in_bf16, View out, View slope, int threads) {
+        const Linear problem{
+            x,      {weight, scales, offsets}, bias, Activation{activation}, {}, residual, out, slope, {},
+            in_bf16};
         dispatch([&]<Isa isa> { linear<isa>(problem, threads); });
       },
       WithoutGil());
 
   // These borrow their tensors, which Python keeps alive and lets nobody else reach.
-  py::class_<Dense>(module, "Dense").def(py::init([](View weight, View scales, View offsets, View bias, int64_t features) {
-    return Dense{{weight, scales, offsets}, bias, features};
-  }));
+  py::class_<Dense>(module, "Dense")
+      .def(py::init([](View weight, View scales, View offsets, View bias, int64_t features) {
+        return Dense{{weight, scales, offsets}, bias, features};
+      }));
   py::class_<Norm>(module, "Norm").def(py::init<View, View, float>());
   using MaybeNorm = std::optional<Norm>;
   py::class_<Layer>(module, "Layer")
       .def(py::init([](bool pre_norm, int64_t head_width, float scale, bool causal, int activation,
                        MaybeNorm attention_norm, Dense query, Dense key, Dense value, Dense output,
                        MaybeNorm mlp_norm, Dense expand, std::optional<Dense> gate, Dense contract) {
-        return Layer{pre_norm, head_width, scale, causal, Activation{activation}, attention_norm, query, key,
-                     value, output, mlp_norm, expand, gate, contract};
+        return Layer{pre_norm,       head_width, scale, causal,  Activation{activation},
+                     attention_norm, query,      key,   value,   output,
+                     mlp_norm,       expand,     gate,  contract};
       }));
   py::class_<Encoder>(module, "Encoder").def(py::init<std::vector<Layer>, MaybeNorm>());
 
@@ -154,8 +159,14 @@ void bind_linear(py::module_& module) {
       [](const Encoder& encoder, View tokens, View offsets, View chosen, View chosen_offsets,
          std::vector<View> masks, std::vector<std::optional<Angles>> rotary, Flat keys, Flat values,
          int64_t capacity, int64_t stored, View out, int threads) {
-        Batch batch{tokens, offsets, chosen, chosen_offsets, std::move(masks), std::move(rotary),
-                    {keys, values, capacity, stored}, out};
+        Batch batch{tokens,
+                    offsets,
+                    chosen,
+                    chosen_offsets,
+                    std::move(masks),
+                    std::move(rotary),
+                    {keys, values, capacity, stored},
+                    out};
         check_batch(encoder, batch);
         dispatch([&]<Isa isa> { encode<isa>(encoder, batch, threads); });
       },

@@ -14,9 +14,7 @@ VITFAST_INLINE void gelu(Floats (&x)[kCount], Floats (&slope)[kCount]) {
                               -4.590415210e-1f, -1.151121845f,   -1.0f};
   Floats size[kCount], tail[kCount];
   VITFAST_EACH(i, kCount) size[i] = min(splat(10), abs(x[i])), tail[i] = splat(2.386149564e-5f);
-  VITFAST_EACH(term, 6) {
-    VITFAST_EACH(i, kCount) tail[i] = fma(tail[i], size[i], splat(kTerms[term]));
-  }
+  VITFAST_EACH(term, 6) { VITFAST_EACH(i, kCount) tail[i] = fma(tail[i], size[i], splat(kTerms[term])); }
   exp2_bounded(tail);
   if constexpr (kWithSlope) {
     Floats density[kCount];

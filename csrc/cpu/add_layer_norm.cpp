@@ -93,7 +93,8 @@ void add_layer_norm_forward<kIsa>(const AddLayerNorm& problem, View x, View x_bi
         }
 
         float* direct = in_place(out.row(row), width);
-        const auto [mean, inverse_std] = normalize_row(values, width, gain, shift, eps, values, direct ? direct : values);
+        const auto [mean, inverse_std] =
+            normalize_row(values, width, gain, shift, eps, values, direct ? direct : values);
         if (!direct) write(values, width, out.row(row));
         problem.stats.as<float>()[2 * row] = mean;
         problem.stats.as<float>()[2 * row + 1] = inverse_std;

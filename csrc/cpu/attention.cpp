@@ -235,7 +235,8 @@ void attend_share(const Attention& problem, std::span<const Head> heads, Share s
     const int64_t middle = done + cost(head) / 2;
     done += cost(head);
     if (middle < own.begin || middle >= own.end) continue;
-    forward.run(head, task % splits, splits == 1 && done < own.end && task + 1 < count ? heads[task + 1] : Head{});
+    forward.run(head, task % splits,
+                splits == 1 && done < own.end && task + 1 < count ? heads[task + 1] : Head{});
   }
 }
 

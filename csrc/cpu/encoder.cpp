@@ -37,12 +37,12 @@ std::vector<Pass> passes_of(const Batch& batch, int threads) {
 
 // The work buffer. Each matrix has a row for each token of a pass.
 struct Buffers {
-  Matrix stream;  // the residual stream
-  Matrix picked;  // its chosen rows
-  Matrix narrow;  // a norm's result, then attention's
-  Matrix wide;    // queries, keys and values side by side, then the MLP's hidden values
+  Matrix stream;   // the residual stream
+  Matrix picked;   // its chosen rows
+  Matrix narrow;   // a norm's result, then attention's
+  Matrix wide;     // queries, keys and values side by side, then the MLP's hidden values
   Matrix rounded;  // the next product's input, in bf16 or int8
-  Matrix scales;  // its scales, all in one row
+  Matrix scales;   // its scales, all in one row
   int64_t widest;
 
   Buffers(const Encoder& encoder, const Batch& batch, std::span<const Pass> passes) {
@@ -61,9 +61,12 @@ struct Buffers {
     const struct {
       Matrix& matrix;
       int64_t rows, columns;
-    } layout[] = {{stream, rows, batch.tokens.size[1]}, {picked, picked_rows, batch.tokens.size[1]},
-                  {narrow, rows, attended},             {wide, rows, widest},
-                  {rounded, rows, widest / 2},            {scales, 1, rows}};
+    } layout[] = {{stream, rows, batch.tokens.size[1]},
+                  {picked, picked_rows, batch.tokens.size[1]},
+                  {narrow, rows, attended},
+                  {wide, rows, widest},
+                  {rounded, rows, widest / 2},
+                  {scales, 1, rows}};
     int64_t size = 0;
     for (const auto& part : layout) size += part.rows * Scratch::padded(part.columns);
     float* memory = reserve(size);
@@ -83,7 +86,11 @@ struct Buffers {
 
 // (1, heads, rows, head width), as attention takes packed tokens.
 View heads_of(float* data, int64_t heads, int64_t head_stride, int64_t row_stride, int64_t head_width) {
-  return {reinterpret_cast<char*>(data), Dtype::float32, 4, {1, heads, 0, head_width}, {0, head_stride, row_stride, 1}};
+  return {reinterpret_cast<char*>(data),
+          Dtype::float32,
+          4,
+          {1, heads, 0, head_width},
+          {0, head_stride, row_stride, 1}};
 }
 
 void rotate_heads(float* values, int64_t width, int64_t head_width, const float* cos, const float* sin) {
@@ -156,8 +163,11 @@ class Runner {
     const auto rotate_rows = [&](Matrix values, auto token_of) {
       meet_crew();
       each_row([&](int64_t row) {
-        const auto angles = [&](const View& table) { return table.as<float>() + token_of(row) * table.stride[0]; };
-        rotate_heads(values[row], width, layer.head_width, angles(batch_.rotary[index]->first), angles(batch_.rotary[index]->second));
+        const auto angles = [&](const View& table) {
+          return table.as<float>() + token_of(row) * table.stride[0];
+        };
+        rotate_heads(values[row], width, layer.head_width, angles(batch_.rotary[index]->first),
+                     angles(batch_.rotary[index]->second));
       });
     };
     const auto own_token = [&](int64_t row) { return pass_.tokens.begin + row; };
@@ -191,14 +201,17 @@ class Runner {
     multiply(layer.expand, buffers_.wide, &layer.contract, finish);
     meet_crew();
     finish.rounds ? set_input(buffers_.wide, width) : feed(buffers_.wide, width);
-    multiply(layer.contract, stream_, &encoder_.layers[(index + 1) % encoder_.layers.size()].key, {.adds = true});
+    multiply(layer.contract, stream_, &encoder_.layers[(index + 1) % encoder_.layers.size()].key,
+             {.adds = true});
   }
 
   void attend(size_t index, Matrix q, Matrix k, Matrix v, const View& query_offsets) {
     const Layer& layer = encoder_.layers[index];
     const KeyValueCache& cache = batch_.cache;
     const int64_t width = layer.head_width, heads = layer.query.features / width;
-    const auto side_by_side = [&](Matrix rows) { return heads_of(rows.data, heads, width, rows.stride, width); };
+    const auto side_by_side = [&](Matrix rows) {
+      return heads_of(rows.data, heads, width, rows.stride, width);
+    };
     const auto cached = [&](const Flat& tensor) {
       return heads_of(cache_rows(tensor, index, 0), heads, cache.capacity * width, width, width);
     };
@@ -217,8 +230,8 @@ class Runner {
     for (int64_t i = pass_.sequences.begin; i < pass_.sequences.end; ++i) {
       const int64_t first_key = cache.keys ? i * heads * cache.capacity : keys[i] - pass_.tokens.begin;
       for (int64_t head = 0; head < heads; ++head) {
-        heads_.push_back({i, 0, head, queries[i] - queries[pass_.sequences.begin], queries[i + 1] - queries[i],
-                          first_key, cache.stored + keys[i + 1] - keys[i]});
+        heads_.push_back({i, 0, head, queries[i] - queries[pass_.sequences.begin],
+                          queries[i + 1] - queries[i], first_key, cache.stored + keys[i + 1] - keys[i]});
       }
     }
     attend_share(problem, heads_, thread_);
@@ -226,7 +239,8 @@ class Runner {
 
   float* cache_rows(const Flat& tensor, size_t layer, int64_t sequence) const {
     const int64_t sequences = batch_.offsets.size[0] - 1, width = encoder_.layers[layer].key.features;
-    return reinterpret_cast<float*>(tensor.data) + (layer * sequences + sequence) * batch_.cache.capacity * width;
+    return reinterpret_cast<float*>(tensor.data) +
+           (layer * sequences + sequence) * batch_.cache.capacity * width;
   }
 
   void store_in_cache(size_t index, Matrix k, Matrix v) {
@@ -260,7 +274,8 @@ class Runner {
                    member_, &upcoming->weight);
   }
 
-  // Makes the stream the input of the next products. `in_place` changes the stream, and `aside` only the input.
+  // Makes the stream the input of the next products. `in_place` changes the stream, and `aside` only the
+  // input.
   void feed_stream(const std::optional<Norm>& in_place, const std::optional<Norm>& aside) {
     const Matrix input = aside ? buffers_.narrow : stream_;
     meet_crew();

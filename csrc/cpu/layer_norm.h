@@ -19,8 +19,8 @@ struct Moments {
 
 // Subtracts a rough mean into `centred`, and takes the sums around that, where they cannot cancel. Any of the
 // three rows may be the same.
-VITFAST_INLINE Moments normalize_row(const float* values, int64_t width, const float* gain, const float* shift,
-                                     float eps, float* centred, float* result) {
+VITFAST_INLINE Moments normalize_row(const float* values, int64_t width, const float* gain,
+                                     const float* shift, float eps, float* centred, float* result) {
   Sum plain, total, squares;
 #pragma GCC unroll 4
   for (int64_t i = 0; i < width; i += kLanes) plain.advance(plain.next + load(values + i));
@@ -38,7 +38,8 @@ VITFAST_INLINE Moments normalize_row(const float* values, int64_t width, const f
   }
 
   const float remainder = total.value() / width;
-  const float inverse_std = 1 / std::sqrt(std::max(squares.value() / width - remainder * remainder, 0.0f) + eps);
+  const float inverse_std =
+      1 / std::sqrt(std::max(squares.value() / width - remainder * remainder, 0.0f) + eps);
 #pragma GCC unroll 4
   for (int64_t i = 0; i < width; i += kLanes) {
     store(result + i, fma((load(centred + i) - remainder) * inverse_std, load(gain + i), load(shift + i)));

@@ -148,10 +148,11 @@ class Product {
       const Range panel = Share{index, panels}.of(strips);
       for (int64_t step = 0; step < steps_; step += block_steps_) {
         const int64_t next_step = step + block_steps_ < steps_ ? step + block_steps_ : 0;
-        const int64_t turns =
-            tiles * (kStripColumns / kTileWidth) * ceil_div(std::min(block_steps_, steps_ - step), kStepsPerLookahead);
+        const int64_t turns = tiles * (kStripColumns / kTileWidth) *
+                              ceil_div(std::min(block_steps_, steps_ - step), kStepsPerLookahead);
         const Matrix x = input_block(rows, step);
-        x_ahead_ = resident && index ? Lookahead{} : lookahead(x_, rows, depths(next_step), tiles * panel.size());
+        x_ahead_ =
+            resident && index ? Lookahead{} : lookahead(x_, rows, depths(next_step), tiles * panel.size());
         for (int64_t strip = panel.begin; strip < panel.end; ++strip) {
           Lookahead ahead;
           if (strip + 1 < panel.end) {
@@ -182,8 +183,8 @@ class Product {
 
   void multiply_block(Matrix x, Range rows, int64_t strip, int64_t step, float* sums, Lookahead ahead) {
     const bool is_last = step + block_steps_ >= steps_, is_only = is_last && step == 0;
-    Tile tile{nullptr, x.stride, weight_block(strip, step), std::min(block_steps_, steps_ - step),
-              nullptr, step > 0, ahead};
+    Tile tile{nullptr,  x.stride, weight_block(strip, step), std::min(block_steps_, steps_ - step), nullptr,
+              step > 0, ahead};
     if (is_last) epilogue_.start_strip(strip);
     // Tiles are as even as can be: 17 rows go faster as 6 + 6 + 5 than as 8 + 8 + 1.
     const int64_t tiles = ceil_div(rows.size(), kTileRows), least = rows.size() / tiles,

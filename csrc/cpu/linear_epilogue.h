@@ -79,7 +79,8 @@ class Epilogue {
         if (rounds_out_) {
           const View& out = problem_.out;
           VITFAST_EACH(i, 6) {
-            store(out.as<uint16_t>() + (first_row + pair[i / 3]) * out.stride[0] + column_ + column(i), to_bf16(values[i]));
+            store(out.as<uint16_t>() + (first_row + pair[i / 3]) * out.stride[0] + column_ + column(i),
+                  to_bf16(values[i]));
           }
         } else {
           VITFAST_EACH(i, 6) store(at(operands.out, i), values[i]);

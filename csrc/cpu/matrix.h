@@ -21,7 +21,11 @@ struct Matrix {
 
 // `columns` counts values of `dtype`, which are what the matrix's words hold.
 inline View view_of(Matrix matrix, int64_t rows, int64_t columns, Dtype dtype = Dtype::float32) {
-  return {reinterpret_cast<char*>(matrix.data), dtype, 2, {rows, columns}, {matrix.stride * 4 / item_size(dtype), 1}};
+  return {reinterpret_cast<char*>(matrix.data),
+          dtype,
+          2,
+          {rows, columns},
+          {matrix.stride * 4 / item_size(dtype), 1}};
 }
 
 // Owns uninitialised memory. Both sides are rounded up to whole vectors, so kernels need no tail loops.

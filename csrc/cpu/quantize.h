@@ -26,8 +26,8 @@ VITFAST_INLINE void rotate(Floats (&run)[kRunVectors]) {
   if constexpr (2 * kDistance < kRotation) rotate<2 * kDistance>(run);
 }
 
-// Writes each int8 value + 128, up to the end of the last run, and returns their scale. `spare` has room for as many, and
-// may be `values` itself.
+// Writes each int8 value + 128, up to the end of the last run, and returns their scale. `spare` has room for
+// as many, and may be `values` itself.
 inline float quantize_row(const float* values, int64_t width, float* spare, float* words) {
   auto* bytes = reinterpret_cast<uint8_t*>(words);
   const int64_t padded = round_up(width, kRotation);
