@@ -13,18 +13,32 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Packages are installed uncompiled, so without bytecode every test process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-wheel lint bench gpu-check vit-bert-experiment
+.PHONY: demo test test-quick test-clang test-wheel lint docs bench gpu-check vit-bert-experiment
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/demo.py
 
-test: lint
+test: lint docs
 	$(THREADS) $(BIN)/$(PYTEST)
+
+test-quick: lint
+	$(THREADS) $(BIN)/$(PYTEST) -m "not (slow or toolchain or hub)" -k "not interpreter"
+
+# In a copy of the package, so that the checkout keeps its own build.
+test-clang: $(VENV)/dev.stamp
+	rm -rf build/clang
+	CXX=clang++ VITFAST_NO_CUDA=1 $(BIN)/python setup.py --quiet build --build-lib build/clang --build-temp build/clang.o
+	cp -r tests pyproject.toml build/clang
+	cd build/clang && $(THREADS) $(PYTEST) -m "not toolchain" -k "native and not compiled" tests/ops
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+# A broken link or anchor, or a page that the navigation lacks, is an error.
+docs: $(VENV)/dev.stamp
+	$(BIN)/mkdocs build
 
 # Rows with a target come first, and each is saved as it ends. MINUTES=20 starts no row after that.
 bench: $(VENV)/bench.stamp

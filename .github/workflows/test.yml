@@ -18,3 +18,14 @@ jobs:
         with:
           python-version: "3.11"
       - run: make test
+
+  clang:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: sudo apt-get update && sudo apt-get install --yes clang libomp-dev
+      - run: make test-clang
