@@ -3,7 +3,17 @@ site_dir: build/site
 use_directory_urls: false  # so that the site can be read from disk
 strict: true
 validation:
+  nav: { omitted_files: warn }
   links: { absolute_links: warn, anchors: warn, unrecognized_links: warn }
+
+nav:
+  - Home: index.md
+  - Start: [install.md, tutorial.md, supported.md]
+  - Tasks: [serve.md, precision.md, training.md, gpu.md, oscar.md]
+  - Models: [vit-and-bert.md, vit-bert.md, vinvl.md]
+  - Kernels: [ops.md, nms.md, gradient-mask.md]
+  - Reference: [reference.md, commands.md, formats.md, performance.md]
+  - Development: [contributing.md, architecture.md, add-a-family.md, cuda.md]
 
 hooks: [docs/hooks.py]
 exclude_docs: |
