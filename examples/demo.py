@@ -1,5 +1,6 @@
 """Classify scikit-image's sample photos with a published ViT, and time vitfast beside transformers."""
 
+import copy
 import statistics
 import time
 
@@ -8,7 +9,6 @@ import torch
 import transformers
 
 import vitfast
-from vitfast.vit import ViTForImageClassification
 
 MODEL = "google/vit-base-patch16-224"
 PHOTOS = ["chelsea", "coffee", "rocket", "astronaut"]
@@ -16,12 +16,13 @@ ROUNDS = 7
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 processor = transformers.ViTImageProcessorPil.from_pretrained(MODEL)
-pixels = processor([getattr(skimage.data, name)() for name in PHOTOS], return_tensors="pt").pixel_values.to(
-    device
-)
+photos = [getattr(skimage.data, name)() for name in PHOTOS]
+pixels = processor(photos, return_tensors="pt").pixel_values.to(device)
+original = transformers.ViTForImageClassification.from_pretrained(MODEL).to(device)
 models = {
-    "transformers": transformers.ViTForImageClassification.from_pretrained(MODEL).to(device),
-    "vitfast": ViTForImageClassification.from_pretrained(MODEL).to(device),
+    "transformers": original,
+    "vitfast.fuse": vitfast.fuse(copy.deepcopy(original)),
+    "vitfast.freeze": vitfast.freeze(copy.deepcopy(original)),
 }
 
 logits, seconds = {}, {name: [] for name in models}
@@ -33,15 +34,11 @@ with torch.inference_mode(), vitfast.backend(kernels):  # forced, so that a miss
             logits[name] = model(pixels).logits.cpu()
             seconds[name].append(time.perf_counter() - start)
 
-for photo, scores in zip(PHOTOS, logits["vitfast"].softmax(dim=1), strict=True):
-    print(f"{photo:<14}{scores.max():6.1%}  {models['vitfast'].config.id2label[scores.argmax().item()]}")
+for photo, scores in zip(PHOTOS, logits["vitfast.freeze"].softmax(dim=1), strict=True):
+    print(f"{photo:<16}{scores.max():6.1%}  {original.config.id2label[scores.argmax().item()]}")
 
+print(f"\n{len(PHOTOS)} photos, float32, {device}, {kernels} kernels, median of {ROUNDS} after a warm-up")
 median = {name: statistics.median(times[1:]) for name, times in seconds.items()}
-print(
-    f"\n{len(PHOTOS)} photos, float32, {device}, {kernels} kernels, median of {ROUNDS} runs after a warm-up"
-)
 for name in models:
-    print(f"{name:<14}{1000 * median[name]:6.0f} ms   {median['transformers'] / median[name]:.2f}x")
-print(
-    f"largest difference between their logits: {(logits['vitfast'] - logits['transformers']).abs().max():.1e}"
-)
+    gain, gap = median["transformers"] / median[name], (logits[name] - logits["transformers"]).abs().max()
+    print(f"{name:<16}{1000 * median[name]:6.0f} ms  {gain:.2f}x  logits differ by at most {gap:.1e}")
