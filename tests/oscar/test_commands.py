@@ -17,6 +17,7 @@ from torch.utils.data import default_collate
 from tests.support.oscar_files import WIDTH, caption, colour, regions, write_json
 from tests.support.twins import assert_close
 from vitfast import oscar as library
+from vitfast.io import TsvFile
 from vitfast.oscar._inputs import Image, Layout
 from vitfast.oscar._pipeline import Pipeline
 from vitfast.oscar._setup import Setup
@@ -193,7 +194,7 @@ def test_a_line_break_in_a_caption_does_not_shift_the_others():
         (f"{VQA} --max-seq-length 600", "the model has 512 positions"),
         (f"{VQA} --answers val_caption.json", "as in ans2label.pkl"),
         (VQA.replace("--from-scratch", ""), "holds no model.safetensors"),
-        (f"finetune vqa {FRESH} --train train.yaml", "train.yaml: not valid JSON"),
+        (f"finetune vqa {FRESH} --train train.yaml", "train.yaml: expected a JSON list"),
         (f"finetune vqa {FRESH} --train nlvr2_val.json", "holds no questions with answers"),
         (f"finetune caption {FRESH} --train train_corpus.yaml", "names no feature file"),
         (f"finetune caption {FRESH} --train train.yaml --max-seq-length 30", "leave room for the tags"),
@@ -211,3 +212,16 @@ def test_a_model_of_another_task_is_refused(oscar):
     assert "trained for vqa, not for retrieval" in oscar(
         "evaluate retrieval --model model --data x.pt", fails=True
     )
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_decoding_runs_in_the_precision_asked_for(oscar, precision):
+    def confidences(option):
+        oscar(f"predict caption --model model --data val.yaml --out out.tsv --device cpu {option}")
+        return [json.loads(row[1])[0]["conf"] for row in TsvFile("out.tsv")]
+
+    lengths = "--max-seq-length 9 --max-seq-a-length 7 --max-gen-length 4 --max-img-seq-length 3"
+    oscar(f"finetune caption --model start --from-scratch --train train.yaml --out model --steps 1 {lengths}")
+    exact, narrow = confidences(""), confidences(f"--precision {precision}")
+    assert narrow != exact
+    assert narrow == pytest.approx(exact, rel=0.05)

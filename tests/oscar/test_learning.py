@@ -53,6 +53,8 @@ def test_question_answering(oscar, task, file, best, fields):
     oscar(f"finetune {task} {FRESH} --train {train} --max-seq-length 8 --steps 250 --batch-size 16 --lr 5e-3")
     accuracy = oscar(f"evaluate {task} --model model --data {valid}")["accuracy"]
     assert accuracy > 0.8 * best  # 0.25 without the regions
+    narrow = oscar(f"evaluate {task} --model model --data {valid} --device cpu --precision int8")
+    assert narrow["accuracy"] == pytest.approx(accuracy, abs=0.03)
 
     oscar(f"predict {task} --model model --data {valid} --out answers.json")
     kind = int if task == "vqa" else str

@@ -19,6 +19,10 @@ from vitfast.vinvl import Answerer, Captioner, Matcher, RegionExtractor
 
 TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "thing", *"abcdefgh123456"]
 ANSWERS = {"yes": 0, "no": 1, "two": 2}
+each_command = pytest.mark.parametrize(
+    ("command", "model", "texts"),
+    [("caption", "caption", []), ("ask", "vqa", ["a b"]), ("match", "retrieval", ["a b", "c d e"])],
+)
 
 
 @pytest.fixture(scope="module")
@@ -107,17 +111,34 @@ def test_match(vitfast, models, detector, photos):
     assert ranked == sorted(texts, key=dict(found).get, reverse=True)
 
 
+def scores_in(output):
+    return [float(x) for x in re.findall(r'"score": (\S+)', output.out)]
+
+
+@each_command
+def test_int8_changes_the_scores_a_little(vitfast, models, detector, photos, command, model, texts):
+    line = command, photos / "photo_001.png", *texts, "--model", models / model, "--detector", detector
+    usual, exact, narrow = (
+        scores_in(vitfast(*line, "--json", "--device", "cpu", *options))
+        for options in ((), ("--precision", "float32"), ("--precision", "int8"))
+    )
+    assert usual == exact != narrow
+    assert narrow == pytest.approx(exact, abs=0.02)
+
+
+def test_the_detectors_precisions(vitfast, detector, photos, tmp_path):
+    line = "extract", photos / "photo_001.png", "--detector", detector, "--out", tmp_path, "--precision"
+    assert "float32 or bfloat16" in vitfast(*line, "int8", status=1).err
+    assert "contradicts --dtype float16" in vitfast(*line, "float32", "--dtype", "float16", status=1).err
+    vitfast(*line, "bfloat16")
+    assert json.loads((tmp_path / "test.extract.json").read_text())["dtype"] == "bfloat16"
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("command", "model", "texts"),
-    [("caption", "caption", []), ("ask", "vqa", ["a b"]), ("match", "retrieval", ["a b", "c d e"])],
-)
+@each_command
 def test_a_gpu_gives_the_same_scores(vitfast, models, detector, photos, command, model, texts):
     line = command, photos / "photo_001.png", *texts, "--model", models / model, "--detector", detector
-    found, expected = (
-        [float(x) for x in re.findall(r'"score": (\S+)', vitfast(*line, "--json", "--device", device).out)]
-        for device in ("cuda", "cpu")
-    )
+    found, expected = (scores_in(vitfast(*line, "--json", "--device", device)) for device in ("cuda", "cpu"))
     assert expected
     assert found == pytest.approx(expected, abs=2e-3)
 

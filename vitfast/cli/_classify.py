@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from vitfast.cli._options import add_device_options, add_precision_option, positive, printable
+from vitfast.cli._options import add_device_options, add_precision_option, positive, precision_from, printable
 from vitfast.io import BATCH, find_images, open_image, staged_folder
 
 
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     paths = find_images(args.images)
     from vitfast.vit import Classifier
 
-    classifier = Classifier(args.model, args.device, args.dtype, args.precision)
+    classifier = Classifier(args.model, args.device, args.dtype, precision_from(args))
     stems: Counter[str] = Counter()
     results: list[dict[str, Any]] = []
     with tqdm(

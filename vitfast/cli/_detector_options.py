@@ -3,7 +3,9 @@
 import argparse
 from typing import Any
 
-from vitfast.cli._options import add_device_options
+import torch
+
+from vitfast.cli._options import add_device_options, add_precision_option, precision_from
 
 
 def add_set_option(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +38,14 @@ def add_extractor_options(parser: argparse.ArgumentParser, default_filter: str) 
     )
     add_set_option(parser)
     add_device_options(parser)
+    add_precision_option(parser)
+
+
+def detector_dtype(args: argparse.Namespace) -> torch.dtype:
+    """Of its convolutions. Beside OSCAR+ in int8, they keep `--dtype`."""
+    if (precision := precision_from(args)) == "int8" and not hasattr(args, "model"):
+        raise ValueError("--precision int8 is for encoders: the detector runs in float32 or bfloat16")
+    return torch.bfloat16 if precision == "bfloat16" else args.dtype
 
 
 def extractor_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -44,9 +54,6 @@ def extractor_options(args: argparse.Namespace) -> dict[str, Any]:
         from vitfast.vinvl import WHAT_TO_GET
 
         raise ValueError(f"--detector is missing. {WHAT_TO_GET}")
-    options = {
-        name: getattr(args, name) for name in ("detector", "label_map", "nms_filter", "device", "dtype")
-    }
-    return {name: value for name, value in options.items() if value is not None} | {
-        "overrides": dict(args.set)
-    }
+    options = {name: getattr(args, name) for name in ("detector", "label_map", "nms_filter", "device")}
+    given = {name: value for name, value in options.items() if value is not None}
+    return given | {"dtype": detector_dtype(args), "overrides": dict(args.set)}

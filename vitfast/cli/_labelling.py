@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from vitfast.cli._options import add_precision_option
+from vitfast.cli._options import add_precision_option, precision_from
 from vitfast.cli._training import add_evaluation_options, add_training_options, settings_from
 from vitfast.io import PIXELS, TOKENS
 from vitfast.training import Run, train
@@ -117,6 +117,7 @@ def option(group: Any, flag: str, text: str, default: Any = None, **details: Any
 
 def run(family: Family, action: str, args: argparse.Namespace) -> None:
     process = Run(settings := settings_from(args))
+    args.precision = precision_from(args)
     with _quiet():
         work = getattr(importlib.import_module(family.package).Commands(args), action)
         metrics = train(work(settings), settings) if action in ("pretrain", "finetune") else work(process)

@@ -12,10 +12,16 @@ positive = COUNT
 
 
 def add_precision_option(parser: argparse.ArgumentParser) -> None:
-    """For `vitfast.freeze`."""
-    parser.add_argument(
-        "--precision", choices=("bfloat16", "int8"), help="of the dense products: faster, and less exact"
-    )
+    text = "of the dense products; bfloat16 and int8 are faster, and less exact (default: as --dtype)"
+    parser.add_argument("--precision", choices=("float32", "bfloat16", "int8"), help=text)
+
+
+def precision_from(args: argparse.Namespace) -> str | None:
+    """As `vitfast.freeze` takes it."""
+    precision = getattr(args, "precision", None)
+    if precision == "float32" and args.dtype != torch.float32:
+        raise ValueError(f"--precision float32 contradicts --dtype {str(args.dtype).removeprefix('torch.')}")
+    return None if precision == "float32" else precision
 
 
 def add_fields_option(parser: Any) -> None:

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from vitfast.cli._options import add_fields_option, positive, printable
+from vitfast.cli._options import add_fields_option, add_precision_option, positive, precision_from, printable
 from vitfast.cli._training import add_evaluation_options, add_training_options, settings_from
 from vitfast.io import BATCH, SHARE
 
@@ -112,6 +112,7 @@ def _add_inference(parser: argparse.ArgumentParser, task: str, data: str) -> Non
     parser.add_argument("--data", type=Path, required=True, metavar="FILE", help=data)
     _add_task(parser, task)
     add_evaluation_options(parser, batch_size=None)
+    add_precision_option(parser)
     parser.set_defaults(run=_infer, predictions=None)
 
 
@@ -200,5 +201,6 @@ def _infer(args: argparse.Namespace) -> None:
 
     layout, options = _choices(args)
     settings = settings_from(args, batch_size=RECIPES[args.task].eval_batch_size)
-    if scores := infer(args.task, args.model, layout, args.data, args.predictions, options, settings):
+    files, precision = (args.data, args.predictions), precision_from(args)
+    if scores := infer(args.task, args.model, layout, *files, options, settings, precision):
         print(json.dumps(scores, indent=2))

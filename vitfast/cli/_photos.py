@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from vitfast.cli._detector_options import add_extractor_options, extractor_options
-from vitfast.cli._options import positive, printable
+from vitfast.cli._options import positive, precision_from, printable
 from vitfast.io import find_images, open_image
 
 _WHERE_FROM = {
@@ -54,7 +54,7 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
             f"`vitfast oscar finetune {args.task}` writes; {_WHERE_FROM[args.task]}."
             + ("" if args.detector else f" --detector is missing too. {WHAT_TO_GET}")
         )
-    return {"model": args.model, **extractor_options(args)}
+    return {"model": args.model, "precision": precision_from(args), **extractor_options(args)}
 
 
 def _caption(args: argparse.Namespace) -> int:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from vitfast.cli._detector_options import add_set_option
-from vitfast.cli._options import add_device_options, positive, printable
+from vitfast.cli._detector_options import add_set_option, detector_dtype
+from vitfast.cli._options import add_device_options, add_precision_option, positive, printable
 from vitfast.cli._training import add_training_options, settings_from
 from vitfast.io import WORKERS
 
@@ -139,6 +139,7 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
         "--workers", type=WORKERS, default=0, metavar="N", help="data-loading processes of each rank"
     )
     add_device_options(parser)
+    add_precision_option(parser)
     parser.set_defaults(run=_evaluate)
 
 
@@ -146,8 +147,8 @@ def _evaluate(args: argparse.Namespace) -> None:
     from vitfast.training import Run, Settings
     from vitfast.vinvl import AttrRCNN
 
-    run = Run(Settings(device=args.device, workers=args.workers))
-    model = AttrRCNN.from_pretrained(args.detector, dict(args.set)).to(run.device)._freeze(args.dtype)
+    run, dtype = Run(Settings(device=args.device, workers=args.workers)), detector_dtype(args)
+    model = AttrRCNN.from_pretrained(args.detector, dict(args.set)).to(run.device)._freeze(dtype)
     metrics = _evaluation(model, args.annotations, args.images, args.aliases, dict(args.set))(model, run)
     if run.rank == 0:
         print(json.dumps(metrics, indent=2))

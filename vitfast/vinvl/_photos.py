@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from vitfast.vinvl._extractor import Picture, RegionExtractor, Regions
 from vitfast.vinvl._model import AttrRCNN
 
@@ -28,7 +30,12 @@ class _Reader:
     _task: str
 
     def __init__(
-        self, model: Name, detector: Name | AttrRCNN | RegionExtractor, answers: Name | None, **options: Any
+        self,
+        model: Name,
+        detector: Name | AttrRCNN | RegionExtractor,
+        answers: Name | None,
+        precision: str | None = None,
+        **options: Any,
     ) -> None:
         # Extraction alone should not pay for importing transformers.
         from vitfast import freeze
@@ -52,7 +59,8 @@ class _Reader:
         if trained_on is not None:
             found = FeatureSource.of(detector.identity())
             trained_on.warn_unless(found, f"this detector differs from the one that {model} was trained with")
-        freeze(self._pipeline.to(detector.model.device, detector.dtype).model)
+        autocast = detector.dtype if precision is None else torch.float32
+        freeze(self._pipeline.to(detector.model.device, autocast).model, precision=precision)
 
     def _look(self, picture: Picture | Regions) -> Any:
         from vitfast.oscar import Image
@@ -67,7 +75,7 @@ class Captioner(_Reader):
     Args:
         model: an OSCAR+ captioning checkpoint, as a folder or a Hugging Face name.
         detector: a `RegionExtractor`, or what makes one with `options`.
-        options: arguments of `RegionExtractor`.
+        options: arguments of `RegionExtractor`, and `precision`, with which OSCAR+ is frozen.
     """
 
     _task = "caption"

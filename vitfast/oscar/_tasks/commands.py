@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import vitfast
 from vitfast.io import load_complete, staged_folder, warn_unknown_fields
 from vitfast.oscar._config import CONFIG_NAME, FIELDS, BertConfig, check_config
 from vitfast.oscar._data.source import common_source
@@ -107,6 +108,7 @@ def infer(
     out: Path | None,
     options: Options,
     settings: Settings,
+    precision: str | None = None,
 ) -> dict[str, float]:
     """Write predictions to `out`, or with no `out`, score them. Only rank 0 returns the scores."""
     pipeline = Pipeline.load(checkpoint, task, _answer_file(task, data, options), **layout)
@@ -120,7 +122,7 @@ def infer(
             source, f"the detector of these features differs from that of {checkpoint}"
         )
     run = Run(settings)
-    pipeline.to(run.device, settings.dtype)
+    vitfast.freeze(pipeline.to(run.device, settings.dtype).model, precision=precision)
     if out is None:
         scores = _scores(split, pipeline, settings.batch_size, run)
         return scores if run.rank == 0 else {}
