@@ -2,6 +2,7 @@ import pytest
 
 from vitfast.io import Row
 from vitfast.labelling._labels import REGRESSION, LabelColumn
+from vitfast.labelling._sentences import Sentences
 
 
 def column(labels, classes=None, name="label"):
@@ -53,3 +54,22 @@ def test_a_doubtful_class_is_named(labels):
 def test_the_user_has_the_last_word():
     assert column(["2", "-1", "3+"], ["-1", "2", "3+"]).targets == [1, 0, 2]
     assert column(["1,5", "2"], REGRESSION).targets == column(["1,5", "2"], name="score").targets == [1.5, 2]
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("text,label\na,0\nb,2\nc,1\nTotal,3\n", "line 5: label '3' is the total"),
+        ("sentence1,sentence2,score\na,b,1.5\nb,c,4\n,,2.75\n", "line 4: label '2.75' is the total"),
+        ("text,label\n,0\n,1\n", "the column text is empty"),
+    ],
+)
+def test_what_a_spreadsheet_adds_or_loses_is_refused(tmp_path, table, message):
+    (path := tmp_path / "t.csv").write_text(table)
+    with pytest.raises(ValueError, match=message):
+        Sentences(path, None, 16)
+
+
+def test_a_last_sentence_may_be_the_word_total(tmp_path):
+    (path := tmp_path / "t.csv").write_text("text,label\na,1\nb,1\nc,0\ntotal,0\n")
+    assert Sentences(path, None, 16).labels == [1, 1, 0, 0]

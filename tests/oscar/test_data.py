@@ -176,8 +176,19 @@ def test_every_form_of_captions(tmp_path):
         )
 
 
+def test_answers_whose_order_is_not_that_of_their_ids_are_named(tmp_path):
+    (path := tmp_path / "answers.json").write_text(json.dumps({"yes": 0, "no": 1}, sort_keys=True))
+    with pytest.warns(UserWarning, match="not their ids"):
+        assert list(read_answers(path)) == ["no", "yes"]
+
+
+def test_a_list_of_captions_in_utf_16(tmp_path):
+    (path := tmp_path / "x.json").write_text('[{"image_id": 7, "caption": "a café"}]', "utf-16")
+    assert read_captions(path) == [("7", "a café")]
+
+
 def test_word_tables(tmp_path):
-    (tmp_path / "x.tsv").write_bytes('dog\t"dog, dogs"\r\n\r\ncat \tcat\t\r\n'.encode("utf-8-sig"))
+    (tmp_path / "x.tsv").write_bytes('dog\t"dog, dogs"\r\n\r\n"Cat" \tcat\t\r\n'.encode("utf-8-sig"))
     assert read_word_table(tmp_path / "x.tsv") == {"dog": ["dog", "dogs"], "cat": ["cat"]}
 
 

@@ -11,18 +11,18 @@ from torch import Tensor
 import vitfast
 from vitfast._bench.measure import medians
 from vitfast._bench.quick import Setting
-from vitfast.io import check_model_size, check_source
+from vitfast.io import loading
+from vitfast.labelling import load_config
 
 _SECONDS, _USUAL_LENGTH = 15, 128
 
 
 def race_model(name: str, setting: Setting, length: int | None) -> tuple[list[dict[str, Any]], str]:
     """A row for each way to run the model, and what `explain` says of it frozen."""
-    check_source(name)
-    check_model_size(transformers.PreTrainedConfig.get_config_dict(name)[0], f"{name}: ")
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config = load_config(name)
     inputs = {key: value.to(setting.device) for key, value in _inputs(config, setting, length).items()}
-    original = transformers.AutoModel.from_pretrained(name, dtype=setting.dtype, trust_remote_code=False)
+    with loading(name, "weights"):
+        original = transformers.AutoModel.from_pretrained(name, dtype=setting.dtype, trust_remote_code=False)
     original = original.to(setting.device).eval()
 
     def twin() -> Any:  # on the same weights

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import os
+import warnings
 from typing import Any
 
 from vitfast.cli._config import add_config_option
@@ -45,6 +46,8 @@ def settings_from(args: argparse.Namespace, **recipe: Any) -> Settings:
     names = (field.name for field in dataclasses.fields(Settings))
     given = {name: value for name in names if (value := getattr(args, name, None)) is not None}
     recipe = {**getattr(args, "default_length", {}), **recipe}
+    if "out" in given and given.get("epochs") == 0 and "steps" not in given:
+        warnings.warn("--epochs 0 only evaluates, and saves no model", stacklevel=1)
     if "epochs" in given:
         recipe.pop("steps", None)
     if "out" in given and os.environ.get("RANK", "0") == "0":

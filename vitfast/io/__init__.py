@@ -1,9 +1,9 @@
 """Reading users' files and writing ours. The names here are for the rest of vitfast."""
 
-from vitfast.io._checkpoints import STAGE_PREFIX, check_source, load_complete, staged_folder
+from vitfast.io._checkpoints import STAGE_PREFIX, check_source, load_complete, loading, staged_folder
 from vitfast.io._folders import files_in
 from vitfast.io._images import find_images, open_image, pictures_in, upright_rgb
-from vitfast.io._json import json_items
+from vitfast.io._json import holds_list, json_items
 from vitfast.io._limits import (
     BATCH,
     CLASSES,

@@ -1,7 +1,6 @@
 """Checkpoints: written whole or not at all, and refused for inference if they leave weights random."""
 
 import os
-import pickle
 import re
 import tempfile
 from collections.abc import Iterator
@@ -41,14 +40,26 @@ def check_source(name: str | os.PathLike[str]) -> None:
         raise FileNotFoundError(f"{name}: no such folder")
 
 
+@contextmanager
+def loading(name: str | os.PathLike[str], part: str) -> Iterator[None]:
+    """Names the checkpoint: on a damaged one, transformers raises errors of a dozen kinds."""
+    try:
+        yield
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        reason = f"{error} is unknown or missing" if isinstance(error, KeyError) else str(error)
+        if "ignore_mismatched_sizes" in reason:  # which points to a report that the commands do not print
+            reason = "their shapes are not those of its config"
+        raise ValueError(f"{name}: its {part} cannot be loaded ({reason:.400})") from error
+
+
 def load_complete(
     model_class: Any, name: str | os.PathLike[str], may_lack: tuple[str, ...] = (), **options: Any
 ) -> Any:
     """`model_class.from_pretrained`, refusing a checkpoint that lacks weights outside these prefixes."""
-    try:
+    with loading(name, "weights"):
         model, report = model_class.from_pretrained(name, output_loading_info=True, **options)
-    except (SafetensorError, pickle.UnpicklingError, EOFError, RuntimeError) as error:
-        raise ValueError(f"{name}: its weights cannot be loaded ({error})") from error
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(may_lack)):
         listed = ", ".join(missing[:4]) + (f" and {len(missing) - 4} more" if len(missing) > 4 else "")
         raise ValueError(f"{name} is no complete {model_class.__name__}: it would leave {listed} random")

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any, TextIO
 
 from vitfast.io._text import LONGEST_LINE, open_text
@@ -17,9 +18,14 @@ def json_items(path: str | os.PathLike[str]) -> Iterator[Any]:
     return (item for _, item in numbered_items(path))
 
 
+def holds_list(path: str | os.PathLike[str]) -> bool:
+    with _open(path) as file:
+        return _Window(file).next_character() == "["
+
+
 def numbered_items(path: str | os.PathLike[str]) -> Iterator[tuple[int, Any]]:
     """Each item, after the line on which it begins."""
-    with open_text(path) as file:
+    with _open(path) as file:
         window = _Window(file)
         if window.next_character() != "[":
             raise ValueError(f"{path}: expected a JSON list")
@@ -37,6 +43,12 @@ def numbered_items(path: str | os.PathLike[str]) -> Iterator[tuple[int, Any]]:
             yield line, item
         if window.next_character():
             raise ValueError(f"{path}, line {window.line}: not valid JSON (more follows the list)")
+
+
+def _open(path: str | os.PathLike[str]) -> AbstractContextManager[TextIO]:
+    """In any encoding that `json.loads` takes."""
+    with open(path, "rb") as file:
+        return open_text(path, json.detect_encoding(file.read(4)))
 
 
 class _Window:

@@ -5,6 +5,7 @@ from vitfast.labelling._labeller import IMAGE_HEAD, TEXT_HEAD, HeldOut, Labeller
 from vitfast.labelling._loading import (
     image_processor,
     load_config,
+    load_processor,
     load_tokenizer,
     normalisation_of,
     tokenizer_of,

@@ -14,6 +14,7 @@ from vitfast.labelling._names import plain_name
 REGRESSION = ["score"]  # the labels of a head with one output
 
 _MISSING = {"", "?", "-", "--", "nan", "na", "<na>", "n a", "#n a", "null", "unlabeled", "unlabelled"}
+_TOTALS = {"", "total", "totals", "grand total", "sum", "average", "mean"}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _STRAY = 0.05  # of the rows: fewer than this, of another kind than the rest, are taken for a mistake
 _OR_NAME_THEM = "Correct or remove such rows, or list the classes with --classes"
@@ -42,6 +43,8 @@ class LabelColumn:
                     f"{path}, line {self._lines[row]}: the comma in {text!r} may mark decimals or thousands; "
                     "write a point or none"
                 )
+        if _is_total(rows[-1], name, self._labels):
+            self._refuse(-1, "is the total of the others: remove that row")
         self.classes = list(classes or self._classes_found(name))
 
         indices = {parse(label): index for index, label in enumerate(self.classes)}
@@ -107,6 +110,16 @@ class LabelColumn:
 
     def _refuse(self, row: int, reason: str) -> NoReturn:
         raise ValueError(f"{self._place(row)} {reason}")
+
+
+def _is_total(last: Row, column: str, labels: Sequence[Label]) -> bool:
+    """A spreadsheet's last row, which has no text of its own and a sum or a mean for a label."""
+    texts = {plain_name(text).rstrip(":") for name, text in last.values.items() if name != column}
+    numbers = [label for label in labels if isinstance(label, float)]
+    if not (texts and texts <= _TOTALS and len(numbers) == len(labels) > 2):
+        return False
+    total = sum(numbers[:-1])
+    return any(math.isclose(numbers[-1], x, rel_tol=0.01) for x in (total, total / (len(numbers) - 1)))
 
 
 def parse(text: str) -> Label:

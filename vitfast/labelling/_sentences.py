@@ -60,6 +60,9 @@ class Sentences:
         text_columns = self.columns[:-1] if labelled else self.columns
         if max_length <= 2 * len(text_columns):
             raise ValueError(f"max_length must be at least {2 * len(text_columns) + 1}, not {max_length}")
+        for name in text_columns:
+            if not any(row.values[name] for row in rows):
+                raise ValueError(f"{path}: the column {name} is empty")
         self.tokenizer, self.max_length = tokenizer, max_length
         self.texts = [[row.values[name] for name in text_columns] for row in rows]
         self.labels: list[float] = [0] * len(rows)

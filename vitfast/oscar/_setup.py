@@ -1,6 +1,7 @@
 """What inference needs besides the weights: the task, its layout, its answers and its detector."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,12 +79,15 @@ class Setup:
 
 def read_answers(path: PathLike) -> dict[str, int]:
     """A pickled or JSON dict from answer to id, or a JSON list of answers."""
-    answers = read_json(path, (dict, list)) if Path(path).suffix.lower() == ".json" else load_pickle(path)
+    is_json = Path(path).suffix.lower() == ".json"
+    answers = read_json(path, (dict, list)) if is_json else load_pickle(path)
     if isinstance(answers, list) and all(isinstance(text, str) for text in answers):
         answers = {text: index for index, text in enumerate(answers)}
     ids = list(answers.values()) if isinstance(answers, dict) else []
     if not ids or not all(isinstance(label, int) for label in ids) or len(set(ids)) < len(ids):
         raise ValueError(f"{path}: expected each answer's text with an id of its own, as in ans2label.pkl")
+    if is_json and ids != sorted(ids):  # as a tool leaves it that sorts the keys
+        warnings.warn(f"{path}: the logits follow the order of its answers, and not their ids", stacklevel=2)
     return {str(text): label for text, label in answers.items()}
 
 

@@ -48,7 +48,7 @@ class LabelMap(NamedTuple):
             return cls(
                 *({int(i): whole_characters(name) for name, i in table.items() if int(i)} for table in tables)
             )
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise ValueError(f"{path}: expected label_to_idx, which gives each class name its id") from error
 
     def write(self, path: Path) -> None:

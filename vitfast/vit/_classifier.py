@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import transformers
 from PIL import Image
 from torch import Tensor
 
 import vitfast
 from vitfast.io import load_complete
-from vitfast.labelling import load_config
+from vitfast.labelling import load_config, load_processor
 from vitfast.vit._models import ViTForImageClassification
 from vitfast.vit._rollout import lit, rollout
 
@@ -21,7 +20,7 @@ class Classifier:
     ) -> None:
         model = load_complete(ViTForImageClassification, name, config=load_config(name, "vit"), dtype=dtype)
         self.model = vitfast.freeze(model.to(device), precision=precision)
-        self.processor = transformers.ViTImageProcessorPil.from_pretrained(name)
+        self.processor = load_processor(name)
 
     def prepare(self, image: Image.Image) -> Tensor:
         """(1,C,H,W). A batch is kept in this form, because the pictures themselves may be huge."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import ViTForMaskedImageModeling
 
 from vitfast import labelling
-from vitfast.io import check_model_size, find_images, load_complete
+from vitfast.io import check_model_size, find_images, load_complete, loading
 from vitfast.labelling import IMAGE_HEAD, HeldOut, Labeller, Labelling, OneHead, Pictures
 from vitfast.nn import adopt
 from vitfast.training import Run, Settings
@@ -51,7 +51,8 @@ class Commands(labelling.Commands):
             resized.image_size = args.image_size
             check_model_size(resized.to_dict(), "")
         if getattr(args, "from_scratch", False):
-            return kind(resized).float()
+            with loading(args.model, "config"):
+                return kind(resized).float()
         model = load_complete(kind, args.model, may_lack, config=config, dtype=torch.float32)
         return model if resized.image_size == config.image_size else _at_size(model, kind(resized))
 
@@ -59,6 +60,8 @@ class Commands(labelling.Commands):
 class MaskedPictures(Pictures):
     def __init__(self, rate: float, files: Any, config: Any, *args: Any, **options: Any) -> None:
         super().__init__(files, config, *args, **options)
+        if not rate:
+            raise ValueError("--mask-rate must be above 0")
         self.patches = (config.image_size // config.patch_size) ** 2
         self.hidden = max(1, round(rate * self.patches))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import transformers
 
+from vitfast.io import loading
 from vitfast.labelling import load_config
 
 _PROJECTIONS = {
@@ -21,7 +22,10 @@ _PROJECTIONS = {
 def load_bert(name: str | os.PathLike[str]) -> Any:
     """A BERT with its vocabulary head, or a bare one if the checkpoint has none."""
     config = load_config(name, "bert")
-    bert, report = transformers.BertForMaskedLM.from_pretrained(name, config=config, output_loading_info=True)
+    with loading(name, "weights"):
+        bert, report = transformers.BertForMaskedLM.from_pretrained(
+            name, config=config, output_loading_info=True
+        )
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("cls.")):
         raise ValueError(f"{name} is no complete BERT: it lacks {len(missing)} weights, such as {missing[0]}")
     return bert.bert if report["missing_keys"] else bert

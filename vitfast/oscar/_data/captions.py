@@ -8,7 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vitfast.io import read_json, read_settings, read_table, read_text, whole_characters
+from vitfast.io import (
+    holds_list,
+    json_items,
+    read_json,
+    read_settings,
+    read_table,
+    read_text,
+    whole_characters,
+)
 from vitfast.oscar._data.images import Images, KeyedTsv, by_text, reading
 from vitfast.oscar._data.pickles import load_pickle
 
@@ -68,7 +76,8 @@ def _check_same_keys(features: KeyedTsv, labels: KeyedTsv) -> None:
 
 def read_captions(path: Path) -> list[tuple[str, str]]:
     """(image key, caption), from a table, a list of records, COCO's format, or a dict of lists by image."""
-    if not (pairs := [(sys.intern(key), whole_characters(text)) for key, text in _captions(path)]):
+    pairs = [(sys.intern(key), whole_characters(text)) for key, text in _captions(path)]
+    if not any(text for _, text in pairs):
         raise ValueError(f"{path} holds no captions")
     return pairs
 
@@ -77,9 +86,12 @@ def _captions(path: Path) -> Iterator[tuple[str, ...]]:
     if path.suffix.lower() in _TABLES:
         yield from (tuple(row.values.values()) for row in read_table(path, *_COLUMNS))
         return
-    stored = read_json(path, (list, dict)) if path.suffix.lower() == ".json" else load_pickle(path)
+    if path.suffix.lower() == ".json":
+        stored = json_items(path) if holds_list(path) else read_json(path)
+    else:
+        stored = load_pickle(path)
     records = stored.get("annotations", stored) if isinstance(stored, dict) else stored
-    if isinstance(records, list):
+    if isinstance(records, (list, Iterator)):
         for number, record in enumerate(records, 1):
             with reading(f"{path}, caption {number}", "an image_id and a caption"):
                 yield str(record["image_id"]), record["caption"].strip()
@@ -119,9 +131,9 @@ def read_word_table(path: Path) -> dict[str, list[str]]:
     """On each line a word, a tab, and tokens between commas."""
     table = {}
     for number, line in enumerate(read_text(path).splitlines(), 1):
-        word, _, rest = line.strip().partition("\t")
+        word, _, rest = line.strip().lower().partition("\t")
         if tokens := re.findall(r'[^\s,"]+', rest):
-            table[word.strip()] = tokens
+            table[word.strip(' "')] = tokens
         elif word:
             raise ValueError(f"{path}, line {number}: expected a word, a tab, and tokens between commas")
     return table

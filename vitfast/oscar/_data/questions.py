@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vitfast.io import read_json
+from vitfast.io import json_items
 from vitfast.oscar._data.images import reading
 
 
@@ -21,7 +21,7 @@ class Question(NamedTuple):
 
 def read_questions(path: Path) -> list[Question]:
     questions = []
-    for number, record in enumerate(read_json(path, list), 1):
+    for number, record in enumerate(json_items(path), 1):
         with reading(f"{path}, question {number}", "q, img_id, and an with a score in s for each, if any"):
             answers = record.get("an", [])
             answers = [] if answers is None else answers if isinstance(answers, list) else [answers]
@@ -37,7 +37,7 @@ def read_questions(path: Path) -> list[Question]:
 def read_statements(path: Path) -> list[Question]:
     """NLVR2. The images are in the order of `img_id`, and the answer is the label."""
     questions = []
-    for number, record in enumerate(read_json(path, list), 1):
+    for number, record in enumerate(json_items(path), 1):
         with reading(f"{path}, question {number}", "q, img_id with left and right, and a label of 0 or 1"):
             sides, label = record["img_id"], record.get("label")
             if len(sides) != 2:

@@ -13,7 +13,7 @@ from vitfast.oscar._decoding.search import Search, beam_search, independent_sear
 from vitfast.oscar._decoding.steps import Prompt, make_step
 
 BEAMS = Range(1, 1024)  # or samples, for one image
-_LENGTH_PENALTY = Range(-16, 16.0)
+LENGTH_PENALTY = Range(-16, 16.0)
 
 
 class Generation:
@@ -82,7 +82,7 @@ class Generation:
         BEAMS.check("num_return_sequences", num_return_sequences)
         _at_least(2, max_length=max_length)
         _at_least(0, top_k=top_k, top_p=top_p)
-        _LENGTH_PENALTY.check("length_penalty", length_penalty if num_beams > 1 and not use_cbs else 1)
+        LENGTH_PENALTY.check("length_penalty", length_penalty if num_beams > 1 and not use_cbs else 1)
         if not repetition_penalty > 0 or (do_sample and not temperature > 0):
             raise ValueError("repetition_penalty and temperature must be above 0")
         if num_keep_best > 1 and (num_beams == 1 or use_cbs):

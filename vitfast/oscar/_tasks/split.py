@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 
 from vitfast.io import COUNT, SHARE, Range, check_fields, check_limits, check_memory
 from vitfast.oscar._data.images import Images, feature_files, label_files
-from vitfast.oscar._decoding.generate import BEAMS
+from vitfast.oscar._decoding.generate import BEAMS, LENGTH_PENALTY
 from vitfast.oscar._encoder import check_width
 from vitfast.oscar._inputs import Example, Inputs
 from vitfast.oscar._optim import AdamW
@@ -21,6 +21,13 @@ from vitfast.oscar._setup import Setup
 from vitfast.training import Run, Settings, Task, fingerprint
 
 Purpose = Literal["train", "evaluate", "predict"]
+
+# Checked before training, which decodes only at its end.
+DECODING_LIMITS = {
+    "num_beams": BEAMS,
+    "length_penalty": LENGTH_PENALTY,
+    "repetition_penalty": Range(1e-6, 1e6),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +57,7 @@ class Options:
 
     def __post_init__(self) -> None:
         check_fields(self)
-        check_limits(self.decoding, {"num_beams": BEAMS})
+        check_limits(self.decoding, DECODING_LIMITS)
 
     def for_held_out(self) -> "Options":
         """With features of its own, held-out data never takes the training images' labels."""
