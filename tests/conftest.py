@@ -7,6 +7,8 @@ from tests.support.fences import Fences
 from tests.support.targets import ENCODER_TARGETS, EXACT_TARGETS, MAIN_TARGETS, NATIVE_TARGETS
 from vitfast.ops import _backends, _library, _plans
 
+pytest_plugins = ["tests.support.mock_gpu.plugin"] if mock_gpu.IS_ACTIVE else []
+
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )

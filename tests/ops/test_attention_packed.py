@@ -83,6 +83,7 @@ def test_nan_stays_in_its_own_sequence(target):
 @pytest.mark.parametrize(
     "offsets", [[1, 4, 9], [0, 4, 8], [0, 4, 10], [0, 12, 9], [0, -3, 9], [0, 2**32 + 4, 9]]
 )
+@pytest.mark.real_gpu("a kernel's bounds")
 def test_bad_offsets_are_refused_or_stay_in_bounds(target, name, offsets):
     inputs = packed(target, [4, 5], [4, 5]) | {name: target.tensor(offsets)}
     if target.backend == "triton":  # reading offsets would wait for the GPU; the fences check what it does

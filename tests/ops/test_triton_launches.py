@@ -78,6 +78,7 @@ def test_tf32_follows_each_of_torchs_switches(default_precision, allow):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["attention", "patch"])
+@pytest.mark.real_gpu("the rounding of tensor cores")
 def test_tf32_is_close_and_is_really_used(default_precision, name):
     arguments = call(name, "cuda")
     exact = step(*arguments)

@@ -5,7 +5,8 @@ waits, launch counts, launch arguments and the host's time.
 
     python -m tests.support.mock_gpu -m pytest -m gpu tests/ops
 
-This module starts a process on the mock. `device` is for use inside one, and `values` fills in results.
+This module starts a process on the mock, and the others are for use inside one. There `plugin` lets tests
+assert answers, which come from CPU kernels.
 """
 
 import functools
@@ -43,6 +44,7 @@ def run(*arguments, **options):
     environment = os.environ | {
         "VITFAST_MOCK_GPU": "1",
         "VITFAST_VERIFY": "0",  # every kernel would fail
+        "HF_HUB_OFFLINE": "1",  # nothing may need the network because it is on a GPU
         "LD_PRELOAD": str(library),
         "TRITON_LIBCUDA_PATH": str(library.parent),
         "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),

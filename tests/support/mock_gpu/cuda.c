@@ -14,7 +14,6 @@ static const size_t kMemory = 8ul << 30;
 // Python reads and sets these.
 struct {
   long launches, triton_launches, waits;
-  bool capturing;
   void (*on_triton_launch)(void* config, void* function, void** parameters);
 } mock;
 
@@ -50,7 +49,7 @@ int cudaSetDevice(int gpu) { return give(&current_gpu, gpu); }
 int cudaDeviceCanAccessPeer(int* out) { return give(out, 0); }
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* out) { return give(out, 4); }
 int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) { return give(least, 0) | give(greatest, -5); }
-int cudaStreamIsCapturing(void* stream, int* out) { return give(out, mock.capturing); }
+int cudaStreamIsCapturing(void* stream, int* out) { return give(out, cudaStreamCaptureStatusNone); }
 int cudaStreamGetCaptureInfo(void* stream, int* out) { return give(out, cudaStreamCaptureStatusNone); }
 
 int cudaGetDeviceProperties(struct cudaDeviceProp* out) {

@@ -21,7 +21,6 @@ _OnLaunch = ctypes.CFUNCTYPE(
 class _State(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_long) for name in ("launches", "triton_launches", "waits")),
-        ("capturing", ctypes.c_bool),
         ("on_triton_launch", _OnLaunch),
     )
 
