@@ -1,4 +1,4 @@
-"""What only a GPU can show about the merge and NMS. Their answers are tested on it in tests/ops."""
+"""What only a GPU can show, mostly about the merge and NMS. Their answers are tested on it in tests/ops."""
 
 import warnings
 
@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from vitfast import GradientMask, ops
+from tests.support.twins import tiny_bert
+from vitfast import GradientMask, explain, ops
+from vitfast.bert import BertModel
 from vitfast.ops._nms.samples import clustered_boxes, scattered_boxes
 
 pytestmark = pytest.mark.gpu
@@ -89,6 +91,7 @@ def test_a_gpu_that_is_not_the_current_one():
     assert_same(found, without_waiting(half_pruned(on_cpu), *on_cpu))
 
 
+@pytest.mark.real_gpu("the launches of the extension")
 def test_a_model_merges_in_one_launch():
     inputs = draw("cuda")
     mask = half_pruned(inputs)
@@ -99,6 +102,7 @@ def test_a_model_merges_in_one_launch():
     assert "merge_tensors" in launch.name
 
 
+@pytest.mark.real_gpu("a kernel's scratch memory")
 def test_nms_of_many_boxes_in_linear_memory():
     """A full matrix of their overlaps would take 20 GB, and its size would overflow 32 bits."""
     on_cpu = scattered_boxes(400_000), torch.rand(400_000)
@@ -114,6 +118,7 @@ def test_more_images_than_a_grid_has_rows():
     assert_same(ops.nms_padded(*(x.cuda() for x in on_cpu), 0.5, 3), ops.nms_padded(*on_cpu, 0.5, 3))
 
 
+@pytest.mark.real_gpu("a kernel's indexing")
 def test_a_gradient_past_32_bits():
     text = torch.ones(2**31 + 70, dtype=torch.bfloat16, device="cuda")
     text[-5:] = 0.5
@@ -123,6 +128,7 @@ def test_a_gradient_past_32_bits():
     assert (text[:3].tolist(), text[-6:].tolist()) == ([0, 0, 1], [1, 0, 0, 0, 0, 0])
 
 
+@pytest.mark.real_gpu("races")
 def test_repeated_calls_agree():
     """Blocks run at once here, so a race between them would show as a change."""
     boxes, scores = clustered_boxes(20_000), torch.rand(20_000)
@@ -136,3 +142,11 @@ def test_repeated_calls_agree():
     expected, inputs = results(boxes, scores, *grads), [x.cuda() for x in (boxes, scores, *grads)]
     for _ in range(50):
         assert_same(results(*inputs), expected)
+
+
+def test_a_loaded_model_needs_no_network_and_keeps_its_kernels(tmp_path):
+    """Left to itself, transformers fetches kernels from the Hub when a model on a GPU changes mode."""
+    BertModel(tiny_bert()).save_pretrained(tmp_path)
+    model = BertModel.from_pretrained(tmp_path).cuda().train()
+    assert "calls" not in explain(model)
+    assert not getattr(model, "use_kernels", False)

@@ -51,6 +51,12 @@ class DropIn:
     def is_custom_code(cls) -> bool:
         return False  # or transformers would not rename checkpoint keys as it does for the parent class
 
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        """As transformers', but it fetches no kernels from the Hub unless asked: they would displace ours."""
+        kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)
+        return super().from_pretrained(*args, **kwargs)  # type: ignore[misc]
+
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """As transformers', but a failure leaves the folder's earlier checkpoint whole."""
         if kwargs.get("push_to_hub"):

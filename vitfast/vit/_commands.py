@@ -53,7 +53,9 @@ class Commands(labelling.Commands):
         if getattr(args, "from_scratch", False):
             with loading(args.model, "config"):
                 return kind(resized).float()
-        model = load_complete(kind, args.model, may_lack, config=config, dtype=torch.float32)
+        model = load_complete(
+            kind, args.model, may_lack, config=config, dtype=torch.float32, use_kernels=False
+        )
         return model if resized.image_size == config.image_size else _at_size(model, kind(resized))
 
 
