@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
@@ -44,10 +45,7 @@ def all_stages(rehearsal: bool) -> list[Stage]:
     # Triton's compiler takes most of the tests' time, and uses one core.
     parallel = [f"--numprocesses={workers}", "--dist=worksteal", "--max-worker-restart=200"]
     tests = [*_PYTEST, "-m", "gpu and not hub", "--continue-on-collection-errors"]
-    suites = {
-        path.stem.removeprefix("test_"): str(path.relative_to(ROOT))
-        for path in sorted(ROOT.glob("benchmarks/test_*.py"))
-    }
+    suites = _suites(rehearsal)
 
     def in_parts(name: str, parts: Mapping[str, str], arguments: list[str], *needs: str) -> list[Stage]:
         if rehearsal:
@@ -58,7 +56,7 @@ def all_stages(rehearsal: bool) -> list[Stage]:
         ]
 
     # The peers are compiled too, and slowly. This fills the caches on disk, for the rows to start warm.
-    ahead = ["-m", "pytest", "--compile-only", *size, *parallel, "--benchmark-disable", "benchmarks"]
+    ahead = ["-m", "pytest", "--compile-only", *size, *parallel, "--benchmark-disable", *suites.values()]
     on_a_gpu = [
         Stage("selftest", ["-m", "vitfast", "selftest"], share=3),
         Stage("compile", ahead, ["pytest", "xdist", "pytest_benchmark"], _ONE_CORE_EACH, share=5),
@@ -94,6 +92,16 @@ def select(stages: list[Stage], names: Sequence[str]) -> list[Stage]:
         listed = ", ".join(stage.name for stage in stages)
         raise ValueError(f"there is no stage {', '.join(sorted(unknown))}; the stages are {listed}")
     return [stage for stage, known in by_stage if not names or known.intersection(names)]
+
+
+def _suites(rehearsal: bool) -> dict[str, str]:
+    """Those with a GPU row, the most telling first. They are read, since an import takes seconds."""
+    files = {
+        path.stem.removeprefix("test_"): str(path.relative_to(ROOT))
+        for path in sorted(ROOT.glob("benchmarks/test_*.py"))
+        if rehearsal or re.search(r"\bgpu\(|\bgpu_row\b", path.read_text())
+    }
+    return dict(sorted(files.items(), key=lambda suite: -_SUITE_SHARES.get(suite[0], 1)))
 
 
 def _is_installed(name: str) -> bool:

@@ -46,9 +46,19 @@ def test_rehearsal(tmp_path):
     assert swept == {kernel for kernel, _ in table.COMMON}
 
 
-def test_each_suite_and_sweep_is_a_stage_that_runs_alone():
+def test_a_suite_is_a_stage_if_it_has_a_row_for_a_gpu():
+    """They are collected as on a GPU machine, which may lack the packages that only CPU rows need."""
+    absent = "sys.modules.update(dict.fromkeys(['skimage', 'onnxruntime', 'openvino', 'lsnms']))"
+    program = f"import sys, pytest; {absent}; sys.exit(pytest.main(sys.argv[1:]))"
+    command = [sys.executable, "-c", program, "benchmarks", "--device=cuda", "--collect-only", "-q"]
+    rows = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+    stages = select(all_stages(rehearsal=False), ["bench"])
+    assert {stage.arguments[-1] for stage in stages} == {row.split("::")[0] for row in rows if "::" in row}
+    assert stages[0].name == "bench:attention"
+
+
+def test_each_sweep_is_a_stage_that_runs_alone():
     stages = all_stages(rehearsal=False)
-    assert [ROOT / stage.arguments[-1] for stage in select(stages, ["bench"])] == SUITES
     assert [stage.name for stage in select(stages, ["sweep:attention", "build"])] == [
         "build",
         "sweep:attention",
