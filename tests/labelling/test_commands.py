@@ -113,7 +113,7 @@ def test_mistakes_are_named_before_the_work(world, tmp_path, monkeypatch, capsys
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("change", ["the image teacher", "the text", "the data"])
+@pytest.mark.parametrize("change", ["the image teacher", "the text", "the vocabulary", "the data"])
 def test_a_run_resumes_only_with_its_own_teacher_and_data(world, tmp_path, capsys, change):
     world = shutil.copytree(world, tmp_path / "world")
     assert main(command := pretraining(world, tmp_path / "out", "--save-every=6")) == 0
@@ -121,10 +121,19 @@ def test_a_run_resumes_only_with_its_own_teacher_and_data(world, tmp_path, capsy
         vit(COLOURS[::-1]).save_pretrained(world / "vit")
     elif change == "the text":
         (world / "train.txt").write_text((world / "train.txt").read_text().replace("cats", "dogs"))
+    elif change == "the vocabulary":
+        tokenizer([*WORDS[:5], *WORDS[:4:-1]]).save_pretrained(world / "bert")
     else:
         Image.new("RGB", (5, 5)).save(world / "train/red/0.png")
     assert main([*command, "--resume"]) == 1
     assert f"{change} has changed" in capsys.readouterr().err
+
+
+def test_a_token_in_a_config_is_not_written_again(world, run, tmp_path):
+    path = shutil.copytree(world / "vit", tmp_path / "vit") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"token": "hf_secret"}))
+    run("vit", "finetune", "--model", path.parent, "--train", world / "train", "--steps=1", "--out", tmp_path)
+    assert "hf_secret" not in (tmp_path / "config.json").read_text()
 
 
 def test_rollout_multiplies_the_layers_with_their_residuals():

@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
 from vitfast.io import write_json
 from vitfast.labelling._loading import HALVES, Normalisation, image_processor
 from vitfast.labelling._metrics import classification_metrics, regression_metrics
 from vitfast.labelling._pictures import Pictures
-from vitfast.training import Run, Task, config_recipe
+from vitfast.training import Run, Task, config_recipe, fingerprint
 
 IMAGE_HEAD, TEXT_HEAD = "image", "text"
 RECORD_FILE, RECORD_VERSION = "fine-tuning.json", 1
@@ -69,6 +70,13 @@ class Labeller:
             for name, value in self.score(held_out, run).items()
         }
 
+    def recipe(self) -> dict[str, Any]:
+        """What the model brings to a run, besides the weights that a checkpoint replaces."""
+        return config_recipe(self.model.config) | {
+            "the vocabulary": fingerprint(self.tokenizer and self.tokenizer.get_vocab()),
+            "the pictures' normalisation": [np.resize(values, 3).tolist() for values in self.normalisation],
+        }
+
     def save(self, folder: Path) -> None:
         processor = image_processor(self.model.config, self.normalisation) if self.reads_pictures else None
         for part in (self.model, self.tokenizer, processor):
@@ -119,4 +127,4 @@ class Labelling(Task):
 
     def recipe(self) -> dict[str, Any]:
         found = {"the classes": getattr(self.data, "classes", None), "the data": self.data.fingerprint()}
-        return self.options | found | config_recipe(self.labeller.model.config)
+        return self.options | found | self.labeller.recipe()

@@ -23,6 +23,8 @@ def load_config(name: str | os.PathLike[str], model_type: str | None = None) -> 
             check_model_size((fields.get(tower) or {}) if tower else fields, tower and f"{tower}.")
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         config.id2label = {index: str(label) for index, label in config.id2label.items()}
+    for secret in ("token", "use_auth_token"):  # which would be saved again with the model
+        vars(config).pop(secret, None)
     if model_type not in (None, config.model_type):
         raise ValueError(f"{name} is a {config.model_type} model, but a {model_type} model is needed")
     return config
