@@ -145,7 +145,7 @@ def escaped(path: Path) -> str:
 def ninja_file(library: Path, cuda: Cuda | None) -> str:
     sanitize = "-fsanitize=address,undefined -fno-sanitize-recover=all" if CHECKED else ""
     kernel_flags = f"-Og -g1 -DVITFAST_EMULATED {sanitize}" if CHECKED else "-O3"
-    binding_flags = "-O0 -DVITFAST_EMULATED" if CHECKED else "-O1"
+    binding_flags = "-O0 -DVITFAST_EMULATED" if CHECKED else "-O2"
     includes = shlex.join(f"-I{path}" for path in (CSRC, pybind11_headers(), sysconfig.get_path("include")))
     cxx = f"{COMPILER} {COMMON} {includes}"
     objects: dict[str, tuple[Path, str]] = {}

@@ -137,10 +137,10 @@ void bind_linear(py::module_& module) {
       },
       WithoutGil());
 
-  // These borrow their tensors, which Python keeps alive and lets nobody else reach.
+  // These borrow their tensors, and Python sees that they have not moved.
   py::class_<Dense>(module, "Dense")
-      .def(py::init([](View weight, View scales, View offsets, View bias, int64_t features) {
-        return Dense{{weight, scales, offsets}, bias, features};
+      .def(py::init([](View weight, View scales, View offsets, View bias, View factor, int64_t features) {
+        return Dense{{weight, scales, offsets}, bias, factor, features};
       }));
   py::class_<Norm>(module, "Norm").def(py::init<View, View, float>());
   using MaybeNorm = std::optional<Norm>;

@@ -1,5 +1,6 @@
 // Reads torch's tensors from Python objects: as a View or a Flat for a kernel, or as the key of a plan.
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <string>
 #include <vector>
@@ -160,6 +161,44 @@ PyObject* signature(PyObject*, PyObject* const* values, Py_ssize_t count) try {
   return nullptr;
 }
 
+struct Digest {
+  uint64_t value = 0;
+
+  template <class... Words>
+  void add(Words... words) {
+    ((value = std::rotl((value ^ (uint64_t)words) * 0x9E3779B97F4A7C15, 31)), ...);
+  }
+};
+
+// These two are defined by vitfast/ops/_digests.py. They read no key, value or element, which after a
+// model's weights have streamed through the caches would each be a miss.
+uint64_t digest_of_entries(const py::list& tables) {
+  Digest digest;
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tables.ptr()); ++i) {
+    PyObject *table = PyList_GET_ITEM(tables.ptr(), i), *key, *value;
+    if (!PyDict_Check(table)) throw py::type_error("a table must be a dict");
+    if (PyDict_GET_SIZE(table) == 0) continue;
+    digest.add(i + 1);
+    for (Py_ssize_t at = 0; PyDict_Next(table, &at, &key, &value);) digest.add(key, value);
+  }
+  return digest.value;
+}
+
+uint64_t digest_of_layouts(const py::list& tensors) {
+  Digest digest;
+  for (const py::handle tensor : tensors) {
+    if (!PyObject_TypeCheck(tensor.ptr(), tensor_type)) throw py::type_error("a weight is no tensor");
+    Described it;
+    if (it.read(tensor)) {
+      digest.add(it.data, it.code, it.bits);
+      for (int i = 0; i < it.dims; ++i) digest.add(it.size[i], it.stride[i]);
+    } else {
+      PyErr_Clear();
+    }
+  }
+  return digest.value;
+}
+
 // A copy of nested tuples, in which each list `[i]` has become the address of `tensors[i]`.
 py::object with_addresses(py::handle form, const py::list& tensors) {
   if (PyList_CheckExact(form.ptr())) {
@@ -222,6 +261,8 @@ void bind_tensors(py::module_& module) {
   while (exchange && exchange->major_version != 1) exchange = exchange->previous;
   if (!exchange || !exchange->describe) throw py::import_error("this torch does not speak DLPack 1");
 
+  module.def("digest_of_entries", digest_of_entries);
+  module.def("digest_of_layouts", digest_of_layouts);
   module.def("with_addresses", with_addresses);
   static PyMethodDef functions[] = {
       {"signature", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(signature)), METH_FASTCALL}, {}};

@@ -17,6 +17,11 @@ namespace {
 constexpr int64_t kPassRows = 128;  // for each thread
 constexpr int64_t kCrewRows = 48;   // with fewer, a crew would wait for the weights, all of which it reads
 
+// A crew would also lay out all of a plain weight, so then there is only one.
+int64_t crew_rows(const Encoder& encoder) {
+  return encoder.layers[0].query.weight.is_packed() ? kCrewRows : INT64_MAX;
+}
+
 struct Pass {
   Range sequences, tokens, results;
 };
@@ -109,6 +114,31 @@ Dtype input_dtype(const Weight& weight) {
   return weight.values.dtype == Dtype::bfloat16 && !kHasDotBf16 ? Dtype::float32 : weight.values.dtype;
 }
 
+// A norm, with its weight and bias as float32 in whole vectors.
+class Normalizer {
+ public:
+  explicit Normalizer(int64_t width) : width_(width), rows_(1, 3 * round_up(width, kLanes)) {}
+
+  void load(const std::optional<Norm>& norm) {
+    if (!(norm_ = norm ? &*norm : nullptr)) return;
+    norm->weight ? read_padded(norm->weight.row(), width_, row(0)) : fill({row(0), 0}, 1, width_, 1);
+    norm->bias ? read_padded(norm->bias.row(), width_, row(1)) : fill({row(1), 0}, 1, width_);
+  }
+
+  void operator()(float* from, float* to) const {
+    if (!norm_) return;
+    std::fill(from + width_, from + round_up(width_, kLanes), 0.0f);
+    normalize_row(from, width_, row(0), row(1), norm_->eps, row(2), to);
+  }
+
+ private:
+  float* row(int64_t index) const { return rows_.data + index * round_up(width_, kLanes); }
+
+  const int64_t width_;
+  const Scratch rows_;
+  const Norm* norm_ = nullptr;
+};
+
 struct Finish {
   Activation activation = Activation::none;
   bool gates = false, adds = false;  // with what the result's place already holds
@@ -126,7 +156,9 @@ class Runner {
         thread_(thread),
         width_(batch.tokens.size[1]),
         input_dtype_(input_dtype(encoder.layers[0].query.weight)),
-        row_(1, buffers.widest) {}
+        row_(1, buffers.widest),
+        first_norm_(width_),
+        second_norm_(width_) {}
 
   void run(const Pass& pass) {
     pass_ = pass;
@@ -145,10 +177,12 @@ class Runner {
       owed = layer.pre_norm ? &none : &layer.mlp_norm;
     }
 
+    first_norm_.load(*owed);
+    second_norm_.load(encoder_.final_norm);
     meet_crew();
     each_row([&](int64_t row) {
-      normalize(*owed, stream_[row], stream_[row]);
-      normalize(encoder_.final_norm, stream_[row], stream_[row]);
+      first_norm_(stream_[row], stream_[row]);
+      second_norm_(stream_[row], stream_[row]);
       write(stream_[row], width_, batch_.out.row(pass.results.begin + row));
     });
   }
@@ -269,8 +303,11 @@ class Runner {
 
   void multiply(const Dense& dense, Matrix to, const Dense* upcoming, Finish finish = {}) {
     const View absent, out = own_rows(to, dense.features, finish.rounds ? Dtype::bfloat16 : Dtype::float32);
-    multiply_share({input_, dense.weight, dense.bias, finish.activation, finish.gates ? out : absent,
-                    finish.adds ? out : absent, out, absent, input_scales_, false},
+    const View& factor = dense.factor;
+    const View gate =
+        finish.gates ? out : View{factor.data, factor.dtype, factor ? 2 : -1, {}, {0, factor.stride[0]}};
+    multiply_share({input_, dense.weight, dense.bias, finish.activation, gate, finish.adds ? out : absent,
+                    out, absent, input_scales_, input_dtype_ == Dtype::bfloat16},
                    member_, &upcoming->weight);
   }
 
@@ -278,10 +315,12 @@ class Runner {
   // input.
   void feed_stream(const std::optional<Norm>& in_place, const std::optional<Norm>& aside) {
     const Matrix input = aside ? buffers_.narrow : stream_;
+    first_norm_.load(in_place);
+    second_norm_.load(aside);
     meet_crew();
     each_row([&](int64_t row) {
-      normalize(in_place, stream_[row], stream_[row]);
-      normalize(aside, stream_[row], input[row]);
+      first_norm_(stream_[row], stream_[row]);
+      second_norm_(stream_[row], input[row]);
       round_row(input, row, width_);
     });
     meet_crew();
@@ -313,16 +352,10 @@ class Runner {
     }
   }
 
-  void normalize(const std::optional<Norm>& norm, float* from, float* to) {
-    if (!norm) return;
-    std::fill(from + width_, from + round_up(width_, kLanes), 0.0f);
-    normalize_row(from, width_, norm->weight.as<float>(), norm->bias.as<float>(), norm->eps, row_[0], to);
-  }
-
   // Shares `rows` among as many crews of one size as they can keep busy.
   void regroup(int64_t rows) {
     meet_all();
-    int64_t crews = std::clamp<int64_t>(rows / kCrewRows, 1, thread_.count);
+    int64_t crews = std::clamp<int64_t>(rows / crew_rows(encoder_), 1, thread_.count);
     while (thread_.count % crews) --crews;
     const int64_t members = thread_.count / crews;
     crew_ = thread_.index / members;
@@ -347,6 +380,7 @@ class Runner {
   const int64_t width_;
   const Dtype input_dtype_;
   Scratch row_;
+  Normalizer first_norm_, second_norm_;
   std::vector<Head> heads_;
   Pass pass_{};
   Matrix stream_{};

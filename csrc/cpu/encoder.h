@@ -9,13 +9,13 @@
 namespace vitfast {
 
 struct Dense {
-  Weight weight;  // packed
-  View bias;
+  Weight weight;
+  View bias, factor;  // (features), or absent
   int64_t features;
 };
 
 struct Norm {
-  View weight, bias;  // contiguous float32, padded to a multiple of 16
+  View weight, bias;  // (D), or absent
   float eps;
 };
 

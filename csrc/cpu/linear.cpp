@@ -274,6 +274,7 @@ void multiply_share(const Linear& problem, Share share, const Weight* upcoming) 
   if (part.rows.size() == 0 || part.strips.size() == 0) return;
   static thread_local Workspace workspace;
   Product product(problem, workspace);
+  if (upcoming && !upcoming->is_packed()) upcoming = nullptr;
   const int64_t upcoming_strip = upcoming ? part_of(rows, upcoming->values.size[0], share).strips.begin : 0;
   const int64_t panels = ceil_div(part.rows.size(), kPanelRows);
   for (int64_t index = 0; index < panels; ++index) {

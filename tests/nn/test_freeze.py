@@ -8,8 +8,10 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import vitfast
+from tests.support.families import build, inputs_for
 from tests.support.twins import assert_close, text_batch, tiny_bert, tiny_vit, twins
 from vitfast.bert import BertForMaskedLM, BertForSequenceClassification
 from vitfast.nn import plan_of
@@ -61,16 +63,30 @@ def test_layers_are_one_native_call():
         lambda weight: weight.detach().numpy().__imul__(2),
         lambda weight: setattr(weight, "data", weight.data * 2),
         lambda weight: weight.detach()[3, 5].add_(1),
+        lambda weight: setattr(weight, "data", weight.data.T),
     ],
-    ids=["through data", "through numpy", "new data", "one value"],
+    ids=["through data", "through numpy", "new data", "one value", "transposed in place"],
 )
-def test_writes_are_seen(write):
+@pytest.mark.parametrize("frozen", [False, True])
+@torch.no_grad()
+def test_writes_are_seen(write, frozen):
     ours, original, inputs = frozen_twins()
+    if not frozen:
+        vitfast.unfreeze(ours).eval()
     before = ours(**inputs).logits
     for model in (ours, original):
         write(model.bert.encoder.layer[0].attention.self.value.weight)
     assert_close(ours(**inputs).logits, original(**inputs).logits)
     assert not torch.equal(before, ours(**inputs).logits)
+
+
+@torch.no_grad()
+def test_a_model_that_is_not_frozen_keeps_no_memory_that_its_parameters_have_left():
+    ours = vitfast.fuse(build("modernbert"))
+    ours(**inputs_for("modernbert"))
+    memory = StorageWeakRef(ours.layers[0].attn.Wqkv.weight.untyped_storage())
+    ours.double()
+    assert memory.expired()
 
 
 def test_unfreeze_restores_modes_and_gradients():

@@ -35,7 +35,12 @@ def make_layer(
     width=64, hidden=200, heads=2, head_width=32, precision=None, gated=False, bare=False, **fields
 ):
     def dense(features, depth):
-        weight = ops.PackedWeight(torch.randn(features, depth) / math.sqrt(depth), precision)
+        weight = torch.randn(features, depth) / math.sqrt(depth)
+        weight = (
+            weight.to(precision)
+            if isinstance(precision, torch.dtype)
+            else ops.PackedWeight(weight, precision)
+        )
         return ops.Dense(weight, None if bare else torch.randn(features) / 4)
 
     def norm():
@@ -61,6 +66,10 @@ def normalized(x, norm):
     )
 
 
+def factor(values):
+    return 1 if values is None else values
+
+
 def layer_by_ops(layer, x, mask, angles, rows):
     source = normalized(x, layer.attention_norm) if layer.pre_norm else x
     q, k, v = (
@@ -74,11 +83,15 @@ def layer_by_ops(layer, x, mask, angles, rows):
     q, x = q[:, rows], x[rows]
     mask = None if mask is None else mask[None, :, : q.shape[1], : k.shape[1]]
     attended = ops.attention(q[None], k[None], v[None], mask, is_causal=layer.causal, scale=layer.scale)
-    x = ops.linear(attended[0].transpose(0, 1).flatten(1), *layer.attention_output, residual=x)
+    x = (
+        ops.linear(attended[0].transpose(0, 1).flatten(1), *layer.attention_output)
+        * factor(layer.attention_factor)
+        + x
+    )
     source = normalized(x, layer.mlp_norm if layer.pre_norm else layer.attention_norm)
     hidden = ops.linear(source, *layer.expand, activation=layer.activation)
     hidden = hidden if layer.gate is None else hidden * ops.linear(source, *layer.gate)
-    x = ops.linear(hidden, *layer.contract, residual=x if layer.pre_norm else source)
+    x = ops.linear(hidden, *layer.contract) * factor(layer.mlp_factor) + (x if layer.pre_norm else source)
     return x if layer.pre_norm else normalized(x, layer.mlp_norm)
 
 
@@ -112,6 +125,25 @@ def check(layers, final_norm, tokens, *arguments):
 def test_each_precision(cpu, precision, pre_norm):
     layers = [make_layer(precision=precision, pre_norm=pre_norm) for _ in range(2)]
     check(layers, layers[0].mlp_norm if pre_norm else None, torch.randn(66, 64), offsets_of([5, 0, 60, 1]))
+
+
+@pytest.mark.parametrize("precision", ops.PRECISIONS)
+def test_layer_scales(cpu, precision):
+    scales = {"attention_factor": torch.randn(140)[::2], "mlp_factor": torch.randn(70).bfloat16()}
+    layers = [make_layer(70, precision=precision, pre_norm=True, gated=gated, **scales) for gated in (0, 1)]
+    check(layers, layers[0].mlp_norm, torch.randn(26, 70), offsets_of([5, 20, 1]))
+
+
+@pytest.mark.parametrize("precisions", [(None, torch.float32), ("bfloat16", torch.bfloat16)])
+def test_plain_weights_give_what_packed_ones_do(cpu, monkeypatch, precisions):
+    monkeypatch.setattr(table, "_is_plain", lambda: False)
+
+    def encoded(precision):
+        torch.manual_seed(0)
+        layers = [make_layer(70, precision=precision, gated=gated) for gated in (False, True)]
+        return ops.NativeEncoder(layers, None)(torch.randn(126, 70), offsets_of([5, 120, 1]))
+
+    torch.testing.assert_close(*map(encoded, precisions), atol=1e-5, rtol=1e-5)
 
 
 @given(data=st.data())
@@ -260,7 +292,7 @@ def test_wrong_layers_are_an_error():
         ({"head_width": 24}, "head_width"),
         ({"activation": "tanh"}, "activation"),
         ({"contract": layer.expand}, "contract must have shape"),
-        ({"key": make_layer(precision="int8").key}, "key must be packed"),
+        ({"key": make_layer(precision="int8").key}, "key must be a weight for"),
         ({"value": layer.value._replace(bias=torch.ones(3))}, "value's bias"),
         ({"mlp_norm": ops.Norm(torch.ones(3), None, 1e-5)}, "norm's weight"),
     ]:

@@ -18,7 +18,7 @@ from vitfast.nn._frozen import precision_for
 from vitfast.nn._packing import Layout, Turns, packed, padded, to_device, visible_keys
 from vitfast.nn._plan import Plan
 from vitfast.nn._run_graphs import MOST_TOKENS, graphs_of
-from vitfast.nn._run_native import packed_plan, run_native
+from vitfast.nn._run_native import is_short, native_plan, run_native
 from vitfast.nn._run_ops import Extras, run_ops
 
 Rows = Literal["all", "visible", "first"] | Tensor
@@ -120,20 +120,22 @@ def encode(
 
 
 def _run(plan: Plan, tokens: Tensor, layout: Layout, extras: Extras) -> Tensor:
-    if plan.frozen is None:
-        return run_ops(plan.layers, plan.final_norm, tokens, layout, extras)
-    if not tokens.is_cpu:
+    if plan.frozen and not tokens.is_cpu:
         with _in_frozen_precision(plan, tokens):
             return run_ops(plan.layers, plan.final_norm, tokens, layout, extras)
-    if not ops.interception() and not ops.needs_grad(tokens, *layout.masks[:1]):
-        weights = packed_plan(plan, precision_for(plan.frozen, tokens))
-        if not weights.stamp.needs_grad():
-            cache = extras.cache
-            takes_cache = cache is None or (isinstance(cache, KeyValueCache) and not torch.is_grad_enabled())
-            if weights.encoder is not None and tokens.dim() == 2 and takes_cache:
-                return run_native(weights, tokens, layout, cache)  # type: ignore[arg-type]
-            return run_ops(weights.layers, plan.final_norm, tokens, layout, extras)
-    return run_ops(plan.layers, plan.final_norm, tokens, layout, extras)
+    layers, cache = plan.layers, extras.cache
+    is_inference = tokens.is_cpu and not ops.interception() and not plan.needs_grad()
+    if is_inference and not ops.needs_grad(tokens, *layout.masks[:1]):
+        native = None
+        if plan.frozen:
+            native = native_plan(plan, precision_for(plan.frozen, tokens))
+            layers = native.packed_layers
+        elif cache is None and is_short(plan, tokens):
+            native = native_plan(plan, None)
+        takes_cache = cache is None or (isinstance(cache, KeyValueCache) and not torch.is_grad_enabled())
+        if native and native.encoder and tokens.dim() == 2 and takes_cache:
+            return run_native(plan, native.encoder, tokens, layout, cache)  # type: ignore[arg-type]
+    return run_ops(layers, plan.final_norm, tokens, layout, extras)
 
 
 def _from_graph(plan: Plan, hidden: Tensor, mask: Tensor | None, first_only: bool) -> Tensor | None:
@@ -141,11 +143,10 @@ def _from_graph(plan: Plan, hidden: Tensor, mask: Tensor | None, first_only: boo
     hides_keys = mask is None or (mask.dtype == torch.bool and mask.shape[1:3] == (1, 1))
     if not (fits and hides_keys) or ops.interception() or not ops.may_read_values(hidden):
         return None
-    graphs = graphs_of(plan)
-    if ops.needs_grad(hidden) or graphs.stamp.needs_grad():
+    if ops.needs_grad(hidden) or plan.needs_grad():
         return None
     with _in_frozen_precision(plan, hidden):
-        return graphs.run(plan, hidden, mask, first_only)
+        return graphs_of(plan).run(plan, hidden, mask, first_only)
 
 
 def _in_frozen_precision(plan: Any, tokens: Tensor) -> Any:

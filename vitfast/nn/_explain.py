@@ -7,7 +7,7 @@ from torch import nn
 
 from vitfast import ops
 from vitfast.nn._plan import Layer, Plan, Refused, plan_of
-from vitfast.nn._run_native import packed_plan
+from vitfast.nn._run_native import MOST_UNFROZEN_TOKENS, native_plan
 
 
 class Explanation(str):
@@ -71,11 +71,13 @@ def _route(layer: Layer | Refused, runner: str) -> str:
 
 def _runner(plan: Plan, device: str) -> str:
     if plan.frozen is None:
-        return "op by op, because the model is not frozen"
+        is_native = device == "cpu" and not ops.interception() and native_plan(plan, None).encoder
+        short = f" (inference on up to {MOST_UNFROZEN_TOKENS} tokens runs natively)" if is_native else ""
+        return f"op by op, because the model is not frozen{short}"
     precision = plan.frozen.precision or "the weights' dtype"
     if device != "cpu":
         graphs = plan.frozen.cuda_graphs and device == "cuda" and plan.is_tokenwise and not plan.leaves
         return f"{'a CUDA graph for each bucket of shape' if graphs else 'op by op'}, in {precision}"
-    if obstacle := ops.interception() or packed_plan(plan, plan.frozen.precision).obstacle:
+    if obstacle := ops.interception() or native_plan(plan, plan.frozen.precision).obstacle:
         return f"op by op, in {precision}, because {obstacle}"
     return f"one native call, in {precision}"

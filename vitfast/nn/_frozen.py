@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vitfast import ops
+
 Model = TypeVar("Model", bound=nn.Module)
 
 _SAMPLES = 8  # values of each tensor that are compared at every call
-_version, _requires_grad = attrgetter("_version"), attrgetter("requires_grad")
+_version = attrgetter("_version")
 
 
 class Frozen:
@@ -30,38 +32,47 @@ class Frozen:
 
 
 class Stamp:
-    """Notices that tensors were moved or written to.
+    """Notices that tensors were moved, and if the matrices among them were `copied`, a write to one.
 
-    A write through `.data`, as a LoRA merge makes, or by a fused optimizer, counts no version. So on a CPU
-    a few values of each tensor are compared too. A GPU's weights are never copied: only addresses matter.
+    A write through `.data`, as a LoRA merge makes, or by a fused optimizer, counts no version. So a few
+    values of each matrix are compared too.
     """
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors = tensors
-        self._addresses = list(map(Tensor.data_ptr, tensors))
-        # Kept alive, or other tensors could come to these addresses.
-        self._memory = [tensor.untyped_storage() for tensor in tensors]
-        copied = [tensor for tensor in tensors if tensor.is_cpu and tensor.numel()]
-        self._counted = [tensor for tensor in copied if not tensor.is_inference()]
-        self._samples = list(map(_samples_of, copied))
+    def __init__(self, tensors: list[Tensor], copied: bool) -> None:
+        self._tensors, self._layouts = tensors, ops.digest_of_layouts(tensors)
+        sources = [
+            tensor for tensor in tensors if copied and tensor.dim() == 2 and tensor.is_cpu and tensor.numel()
+        ]
+        # Kept alive, or other values could come to these addresses.
+        self._memory = [tensor.untyped_storage() for tensor in sources]
+        self._counted = [tensor for tensor in sources if not tensor.is_inference()]
+        self._samples = _Samples(sources) if sources else None
         self._contents = self._read()
 
     def stands(self) -> bool:
-        return list(map(Tensor.data_ptr, self._tensors)) == self._addresses and self._read() == self._contents
+        return ops.digest_of_layouts(self._tensors) == self._layouts and self._read() == self._contents
 
-    def needs_grad(self) -> bool:
-        return torch.is_grad_enabled() and any(map(_requires_grad, self._tensors))
-
-    def _read(self) -> tuple[list[int], bytes]:
-        samples = np.concatenate(self._samples).tobytes() if self._samples else b""
-        return list(map(_version, self._counted)), samples
+    def _read(self) -> Any:
+        return self._samples and (list(map(_version, self._counted)), self._samples.read())
 
 
-def _samples_of(tensor: Tensor) -> np.ndarray:
-    """A view of some values' bits. `Tensor.numpy` would forbid the storage ever to be resized."""
+class _Samples:
+    """Reads all in one gather, from an array that spans the tensors. What lies between is never read."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        addresses = np.concatenate([_sampled_bytes(tensor) for tensor in tensors])
+        first, last = int(addresses.min()), int(addresses.max())
+        span = (ctypes.c_byte * (last - first + 1)).from_address(first)
+        self._span, self._places = np.frombuffer(memoryview(span), np.uint8), addresses - first
+
+    def read(self) -> bytes:
+        return self._span.take(self._places).tobytes()
+
+
+def _sampled_bytes(tensor: Tensor) -> np.ndarray:
     extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = (ctypes.c_byte * (extent * tensor.element_size())).from_address(tensor.data_ptr())
-    return np.frombuffer(memoryview(memory), f"u{tensor.element_size()}")[:: extent // _SAMPLES + 1]
+    values = np.arange(0, extent, extent // _SAMPLES + 1) * tensor.element_size()
+    return tensor.data_ptr() + np.add.outer(values, np.arange(tensor.element_size())).ravel()
 
 
 def precision_for(frozen: Frozen, x: Tensor) -> str | None:

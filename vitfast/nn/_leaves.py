@@ -18,7 +18,7 @@ def project(module: nn.Module, x: Tensor) -> Tensor:
     precision = precision_for(frozen, x) and "bfloat16"
     source, stamp, packed = frozen.prepared.get(precision, (None, None, None))
     if source is not weight or not stamp.stands():
-        stamp, packed = Stamp([weight]), ops.PackedWeight(weight, precision)
+        stamp, packed = Stamp([weight], copied=True), ops.PackedWeight(weight, precision)
         frozen.prepared = {precision: (weight, stamp, packed)}
     return ops.linear(x, packed, dense.bias)
 

@@ -1,6 +1,7 @@
 """A model's layers as tensors and numbers. Made at the first call, and kept while its watch stands."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple, final
 
 import torch
@@ -66,7 +67,7 @@ class Refused(NamedTuple):
 
 
 class Plan:
-    """Threads share it, so nothing in it changes once it is made, but for what `_frozen` adds whole."""
+    """Threads share it, so nothing in it changes once it is made, but for what a runner adds whole."""
 
     def __init__(self, owner: nn.Module, adapter: Adapter) -> None:
         self.refusal = gate.container_refusal(owner, adapter.outer_classes)
@@ -87,7 +88,11 @@ class Plan:
         self.is_tokenwise &= all(gate.is_tokenwise(module) for module in (*self.leaves, *linears))
         self.has_patterns = any(layer.pattern != (False, None) for layer in self.lowered)
         self.frozen = linears[0].__dict__.get("_frozen") if linears else None
-        self.prepared: dict[Any, Any] = {}  # a frozen model's packed weights or CUDA graphs
+        self.tensors = _tensors_of([self.lowered, self.final_norm])
+        self.prepared: dict[Any, Any] = {}  # a runner's: a native encoder, or CUDA graphs
+
+    def needs_grad(self) -> bool:
+        return torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), self.tensors))
 
     def _layer(self, module: nn.Module, adapter: Adapter) -> Layer | Refused:
         is_usual = adapter.calls_layers and type(module) is adapter.layer_classes[""]
@@ -185,3 +190,9 @@ def _norm(module: nn.Module) -> Norm:
 
 def _active(modules: Sequence[nn.Module]) -> tuple[nn.Module, ...]:
     return tuple(module for module in modules if gate.as_dropout(module) != 0)
+
+
+def _tensors_of(part: Any) -> list[Tensor]:
+    if isinstance(part, (tuple, list)):
+        return [tensor for inner in part for tensor in _tensors_of(inner)]
+    return [part] if isinstance(part, Tensor) else []

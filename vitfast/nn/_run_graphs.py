@@ -13,7 +13,6 @@ from vitfast import ops
 from vitfast.nn._frozen import Stamp
 from vitfast.nn._packing import padded
 from vitfast.nn._plan import Plan
-from vitfast.nn._run_native import tensors_of
 from vitfast.nn._run_ops import Extras, run_ops
 
 MOST_GRAPHS = 16
@@ -32,7 +31,7 @@ class Graphs:
     """They share one pool of memory, so one runs at a time, and its result is copied out."""
 
     def __init__(self, plan: Plan) -> None:
-        self.stamp = Stamp(list(tensors_of([plan.lowered, plan.final_norm])))
+        self.stamp = Stamp(plan.tensors, copied=False)
         self._graphs: dict[Any, _Graph] = {}
         self._lock, self._pool = threading.Lock(), torch.cuda.graph_pool_handle()
         self._stream: Any = None

@@ -17,13 +17,14 @@ from vitfast.ops._backends import (
     interception,
 )
 from vitfast.ops._checks import autocast_dtype, check_number, check_tensor, needs_grad
+from vitfast.ops._digests import digest_of_entries, digest_of_layouts
 from vitfast.ops._forcing import backend
 from vitfast.ops._gradient_mask.api import masked_grad_merge
 from vitfast.ops._gradient_mask.mask import GradientMask
 from vitfast.ops._linear.api import linear
 from vitfast.ops._linear.packed import PRECISIONS, PackedWeight
 from vitfast.ops._linear.reference import ACTIVATIONS
-from vitfast.ops._native_encoder import Dense, NativeEncoder, NativeLayer, Norm
+from vitfast.ops._native_encoder import Dense, NativeEncoder, NativeLayer, Norm, may_borrow
 from vitfast.ops._nms.api import batched_nms, multiclass_nms, nms, nms_padded
 from vitfast.ops._nms.conventions import CONVENTIONS
 from vitfast.ops._nms.samples import clustered_boxes

@@ -5,15 +5,18 @@ from typing import Any, NamedTuple, final
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from vitfast.ops import _library
 from vitfast.ops._backends import extension
 from vitfast.ops._checks import FLOATS, check_tensor
+from vitfast.ops._linear.layout import Operand
+from vitfast.ops._linear.packed import PackedWeight
 from vitfast.ops._linear.reference import ACTIVATION_CODES
+from vitfast.ops._linear.table import torch_is_faster
+from vitfast.ops._plans import signature
 
+_MANY_ROWS = 128
 _CPU = torch.device("cpu")
-_WIDEST_VECTOR = 16
 
 
 @final
@@ -49,11 +52,32 @@ class NativeLayer(NamedTuple):
     expand: Dense
     gate: Dense | None
     contract: Dense
+    attention_factor: Tensor | None = None  # a layer scale, on what is added to the stream
+    mlp_factor: Tensor | None = None
+
+
+def may_borrow(tensors: Sequence[Tensor], weights: Sequence[Any]) -> bool:
+    """Whether a `NativeEncoder` should read a model's `tensors`, of which it multiplies by `weights`."""
+    if signature(*tensors) is None or not all(t.is_cpu and t.dtype in FLOATS[:3] for t in tensors):
+        return False
+    return all(map(_is_native, weights)) and len({_operand(weight).values.dtype for weight in weights}) == 1
+
+
+def _is_native(weight: Any) -> bool:
+    if isinstance(weight, PackedWeight):
+        return weight.is_native
+    is_known = weight.is_cpu and weight.numel() > 0 and weight.dtype in (torch.float32, torch.bfloat16)
+    return is_known and not torch_is_faster(_MANY_ROWS, weight.numel(), weight.dtype, trains=False)
+
+
+def _operand(weight: Any) -> Operand:
+    return weight.operand if isinstance(weight, PackedWeight) else Operand(weight)
 
 
 class NativeEncoder:
-    """Layers whose weights are all `is_native`, in one precision. It keeps copies of biases and norms.
+    """Layers whose weights are in one precision, packed or plain.
 
+    It reads every tensor where it lay at the start, so whoever calls it must know that none has moved.
     Any number of Python threads may call it at once.
     """
 
@@ -63,12 +87,11 @@ class NativeEncoder:
         if not layers:
             raise ValueError("layers must not be empty")
         self._native: Any = native
-        self._borrowed: list[Tensor | None] = []  # the extension holds only their addresses
-        self._width, self._dtype = (
-            layers[0].query.weight.shape[1],
-            layers[0].query.weight.operand.values.dtype,
-        )
+        self._borrowed: list[Tensor] = []
+        first = layers[0].query.weight
+        self._width, self._dtype = first.shape[1], _operand(first).values.dtype
         self._encoder = native.Encoder([self._layer(layer) for layer in layers], self._norm(final_norm))
+        self.heads = first.shape[0] // layers[0].head_width, layers[0].head_width  # and their width
 
     def __call__(
         self,
@@ -137,33 +160,35 @@ class NativeEncoder:
             self._dense("query", layer.query, attended, width),
             self._dense("key", layer.key, attended, width),
             self._dense("value", layer.value, attended, width),
-            self._dense("attention_output", layer.attention_output, width, attended),
+            self._dense("attention_output", layer.attention_output, width, attended, layer.attention_factor),
             self._norm(layer.mlp_norm),
             self._dense("expand", layer.expand, hidden, width),
             layer.gate and self._dense("gate", layer.gate, hidden, width),
-            self._dense("contract", layer.contract, width, hidden),
+            self._dense("contract", layer.contract, width, hidden, layer.mlp_factor),
         )
 
-    def _dense(self, name: str, dense: Dense, features: int, depth: int) -> Any:
+    def _dense(self, name: str, dense: Dense, features: int, depth: int, factor: Tensor | None = None) -> Any:
         weight = dense.weight
         if weight.shape != (features, depth):
             raise ValueError(f"{name} must have shape {(features, depth)}, not {tuple(weight.shape)}")
-        if not weight.is_native or weight.operand.values.dtype != self._dtype:
-            raise ValueError(f"{name} must be packed for the CPU's kernel, in the other weights' precision")
-        self._borrowed += weight.operand
-        bias = None if dense.bias is None else self._vector(f"{name}'s bias", dense.bias, features)
-        return self._native.Dense(*weight.operand, bias, features)
+        if not _is_native(weight) or _operand(weight).values.dtype != self._dtype:
+            raise ValueError(f"{name} must be a weight for the CPU's kernel, in the other weights' precision")
+        operand = map(self._borrow, _operand(weight))
+        bias = self._vector(f"{name}'s bias", dense.bias, features)
+        return self._native.Dense(*operand, bias, self._vector("a factor", factor, features), features)
 
     def _norm(self, norm: Norm | None) -> Any:
         if norm is None:
             return None
-        ones = torch.ones(self._width, dtype=torch.float32, device=_CPU)
-        weight = self._vector("a norm's weight", ones if norm.weight is None else norm.weight, self._width)
-        bias = self._vector("a norm's bias", 0 * ones if norm.bias is None else norm.bias, self._width)
-        return self._native.Norm(weight, bias, norm.eps)
+        weight = self._vector("a norm's weight", norm.weight, self._width)
+        return self._native.Norm(weight, self._vector("a norm's bias", norm.bias, self._width), norm.eps)
 
-    def _vector(self, name: str, values: Tensor, size: int) -> Tensor:
-        check_tensor(name, values, (size,), device=_CPU)
-        copy = F.pad(values.detach().float(), (0, -size % _WIDEST_VECTOR)).contiguous().clone()
-        self._borrowed.append(copy)
-        return copy
+    def _vector(self, name: str, values: Tensor | None, size: int) -> Tensor | None:
+        if values is not None:
+            check_tensor(name, values, (size,), FLOATS[:3], device=_CPU)
+        return self._borrow(values)
+
+    def _borrow(self, tensor: Tensor | None) -> Tensor | None:
+        if tensor is not None:  # a view of a parameter would keep its old memory after `.to()`
+            self._borrowed.append(tensor if tensor._base is None else tensor._base)
+        return tensor
