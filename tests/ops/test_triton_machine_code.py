@@ -14,7 +14,7 @@ pytestmark = pytest.mark.toolchain
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 TENSOR_CORES = {80: "HMMA", 90: "HGMMA", 100: "UTCHMMA"}  # each architecture's fastest
 ANY_TENSOR_CORES = "|".join(TENSOR_CORES.values())
-WIDE_LOAD, WIDE_STORE, NARROW_ACCESS = r"LDG\S*\.128", r"STG\S*\.128", r"(?:LDG|STG)\S*\.[US]16"
+WIDE_LOAD, WIDE_STORE, NARROW_ACCESS = r"LDG\S*\.128", r"STG\S*\.128", r"(?:LDG|STG)\S*\.[US](?:8|16)"
 CONSUMER_SHARED_MEMORY = 99 * 1024
 
 
@@ -50,6 +50,7 @@ def add_layer_norm(rows=9, width=768, stream=BF16):
 
 
 KEY_MASK, FULL_MASK = torch.ones(2, 1, 1, 197, dtype=torch.bool), torch.ones(2, 1, 15, 15, dtype=torch.bool)
+BIAS = torch.zeros(1, 2, 197, 197, dtype=BF16)
 
 # What the models launch, and where each is compiled. sm_90 gets all; the time of CI limits the others.
 LAUNCHES = {
@@ -57,12 +58,17 @@ LAUNCHES = {
     "key mask and dropout": (partial(attention, mask=KEY_MASK, dropout_p=0.1), [80, 90, 100]),
     "packed with dropout": (partial(packed, dropout_p=0.1), [90]),
     "packed with a full mask": (partial(packed, mask=FULL_MASK, dropout_p=0.1), [90]),
+    "mask for each query": (partial(attention, mask=BIAS.bool(), dropout_p=0.1), [80, 90, 100]),
+    "bias": (partial(attention, mask=BIAS), [90]),
     "wide heads": (partial(attention, (2, 197, 2, 128), F16, is_causal=True), [80, 90]),
     "patch_embed": (patch_embed, [80, 90, 100]),
     "add_layer_norm": (add_layer_norm, [80, 90, 100]),
     "add_layer_norm under autocast": (partial(add_layer_norm, stream=F32), [90]),
+    "add_layer_norm of the widest rows": (partial(add_layer_norm, width=16384), [90]),
 }
 
+PREFETCH = r"DEPBAR\.LE SB0, 0x[1-9]"  # a wait for one step's copies, which leaves a later step's in flight
+DIFFERENCE = r"FADD R\d+, (?:-R\S+, R|R\S+, -R)"
 REGISTERS = 2**16  # of a multiprocessor
 ATTENTION_KERNELS = "attention_forward", "attention_grad_q", "attention_grad_kv"
 BLOCKS_AT_ONCE = {("patch_embed", "patch_forward"): 2} | {
@@ -80,7 +86,7 @@ def checked_kernels(architecture, launch, wide_loads=True):
         assert kernel.shared_memory <= CONSUMER_SHARED_MEMORY, kernel  # on sm_90, two programs at once
         assert not kernel.count("ATOMG|REDG?\\."), kernel  # which is why runs repeat exactly
         assert architecture != 90 or not wgmma.faults(kernel.code), kernel
-    working = [kernel for kernel in kernels if not kernel.name.endswith(("_keys", "_mask"))]
+    working = [kernel for kernel in kernels if not kernel.name.endswith(("_keys", "_mask", "_partials"))]
     assert len(working) >= 2
     for kernel in working:
         assert kernel.count(WIDE_LOAD) or not wide_loads, kernel
@@ -98,6 +104,25 @@ def test_half_precision(name, architecture):
         if architecture == 90 and (blocks := BLOCKS_AT_ONCE.get((name, kernel.name))):
             assert blocks * kernel.warps * 32 * kernel.registers <= REGISTERS, kernel
             assert kernel.count("LDGSTS|UTMALDG"), kernel  # its loads are asynchronous
+        if architecture == 90 and kernel.name in ATTENTION_KERNELS and name != "wide heads":
+            assert kernel.count(PREFETCH), kernel
+
+
+def test_no_score_is_scaled_and_shifted_in_one_rounding():
+    """The top score is a rounded product. Against an unrounded one, a huge score's weight would not be 1."""
+    forward, *backward = compile_launches(90, partial(attention, dtype=F32))
+    assert "FMUL" in forward.makers("MUFU.EX2")
+    assert "FFMA" not in forward.makers("MUFU.EX2")
+    for kernel in backward:  # which fuses the scaling of a score that is shifted already
+        assert kernel.count(DIFFERENCE) >= kernel.count("MUFU.EX2") > 0, kernel
+
+
+def test_a_rows_mean_is_rounded_before_it_is_subtracted():
+    """Or a constant row would keep the error of 1 / width, which a small eps then magnifies."""
+    forward = compile_launches(90, add_layer_norm)[0]
+    per_thread = 16
+    assert forward.count(DIFFERENCE) >= per_thread
+    assert forward.count(r"FFMA [^;]*0\.0013020833") < per_thread  # 1 / 768, which the one division uses
 
 
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])

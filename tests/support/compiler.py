@@ -35,6 +35,15 @@ class Kernel:
         """How many instructions start with a match of this pattern."""
         return len(re.findall(rf"\*/\s+(?:@\S+ )?(?:{instruction})", self.code))
 
+    def makers(self, instruction):
+        """The names of the instructions that last wrote the register which each such instruction reads."""
+        last, found = {}, set()
+        for name, target, source in re.findall(r"\*/\s+([A-Z][\w.]*) (R\d+), -?(R\d+)?", self.code):
+            if name == instruction:
+                found.add(last.get(source))
+            last[target] = name
+        return found
+
     def __repr__(self):
         return f"{self.name}({self.registers} registers, {self.shared_memory} bytes shared)"
 

@@ -115,7 +115,11 @@ def attention_survey_mask(
 
 
 @triton.jit(do_not_specialize=["keys"])
-def attention_hash_keys(Hashes, Seed, keys):
+def attention_hash_keys(
+    Hashes,  # (keys)
+    Seed,  # (2)
+    keys,
+):
     """A thread of attention meets 16 columns in only 2 rows, so hashing them there would double its work."""
     positions = tl.program_id(0) * _CHUNK + tl.arange(0, _CHUNK)
     tl.store(Hashes + positions, hash_columns(Seed, positions), positions < keys)

@@ -53,7 +53,7 @@ COMMON: dict[tuple[str, str], Any] = {
     ("attention_grad_q", "ieee"): AttentionTiles(32, 16, 0, 4, 1),
     ("attention_grad_q", "ieee wide"): AttentionTiles(16, 16, 0, 4, 1),
     ("attention_grad_kv", "half"): AttentionTiles(64, 32, 16, 4, 3),
-    ("attention_grad_kv", "half, full mask"): AttentionTiles(64, 32, 0, 4, 3),
+    ("attention_grad_kv", "half, full mask"): AttentionTiles(64, 16, 0, 4, 3),
     ("attention_grad_kv", "half wide"): AttentionTiles(32, 32, 0, 4, 2),
     ("attention_grad_kv", "tf32"): AttentionTiles(32, 32, 0, 4, 2),
     ("attention_grad_kv", "ieee"): AttentionTiles(32, 16, 0, 4, 1),
@@ -77,6 +77,7 @@ OVERRIDES: dict[int, dict[tuple[str, str], Any]] = {
         ("attention_forward", "half, dropout"): AttentionTiles(64, 32, 16, 4, 3),
         ("attention_grad_q", "half, dropout"): AttentionTiles(64, 32, 16, 4, 3),
         ("attention_grad_kv", "half, dropout"): AttentionTiles(64, 16, 0, 4, 3),
+        ("attention_grad_kv", "half, full mask"): AttentionTiles(64, 32, 0, 4, 3),
         ("attention_grad_q", "half"): AttentionTiles(64, 64, 16, 4, 3),
         ("attention_grad_q", "half wide"): AttentionTiles(64, 32, 16, 4, 2),
         ("attention_grad_kv", "half wide"): AttentionTiles(64, 16, 0, 4, 2),
@@ -84,7 +85,10 @@ OVERRIDES: dict[int, dict[tuple[str, str], Any]] = {
         ("patch_grad_weight", "half"): ProductTiles(128, 128, 64, 8, 3),
         ("patch_grad_images", "half"): ProductTiles(128, 128, 64, 8, 3),
     },
-    100: {("attention_grad_kv", "half wide"): AttentionTiles(64, 16, 0, 4, 2)},
+    100: {
+        ("attention_grad_kv", "half, full mask"): AttentionTiles(64, 32, 0, 4, 3),
+        ("attention_grad_kv", "half wide"): AttentionTiles(64, 16, 0, 4, 2),
+    },
 }
 
 # Where attention with no mask and heads 64 wide was measured to beat SDPA: the longest such sequence, by
