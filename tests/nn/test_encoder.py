@@ -55,13 +55,13 @@ def test_skipping_work_changes_no_row_and_no_gradient(pre_norm, batch, length, f
 
 @pytest.mark.parametrize("pre_norm", [False, True])
 def test_products_cover_only_live_tokens_and_wanted_rows(pre_norm, monkeypatch):
-    hidden, mask, products, linear = torch.randn(3, 7, 32), MASK.bool()[:, None, None], [], ops.linear
+    hidden, mask, products, linear = torch.randn(3, 7, 32), MASK.bool()[:, None, None], [], ops.model_linear
 
     def counted(x, weight, *args, **kwargs):
         products.append(len(x) * weight.numel())
         return linear(x, weight, *args, **kwargs)
 
-    monkeypatch.setattr(ops, "linear", counted)
+    monkeypatch.setattr(ops, "model_linear", counted)
     encode(hidden=hidden, mask=mask, rows="first", **stack(pre_norm))
     live, keys_and_values, the_rest = int(MASK.sum()) + 1, 2 * 32 * 32, 2 * 32 * 32 + 2 * 32 * 48
     assert sum(products) == live * (2 * keys_and_values + the_rest) + 3 * the_rest

@@ -51,16 +51,28 @@ def launches(model, inputs, training):
     return Counter([launch.name for launch in ours] + work.launches)
 
 
-# Inference is six products, attention, the activation and two norms. Backward adds twelve products, five
+# Inference is six products, attention, the activation and two norms. Backward adds twelve products, seven
 # kernels, and sums. BERT's dropout adds three seeds and the hashes of the keys, twice.
 @pytest.mark.parametrize(
-    ("build", "training", "budget"), [(vit, False, 10), (bert, False, 10), (vit, True, 33), (bert, True, 41)]
+    ("build", "training", "budget"), [(vit, False, 10), (bert, False, 10), (vit, True, 35), (bert, True, 42)]
 )
 def test_launches_per_layer(build, training, budget):
     two, three = (launches(*build(num_hidden_layers=layers), training) for layers in (2, 3))
     layer = three - two
     assert (layer["attention_forward"], layer["norm_forward"]) == (1, 2)
     assert layer.total() <= budget, layer
+
+
+@pytest.mark.parametrize("shape", [(3, 7), (3, 7, 7)], ids=["keys", "each query"])
+def test_a_mask_is_prepared_once_for_all_layers(shape):
+    model = BertModel(tiny_bert(num_hidden_layers=3))
+    with noting_launches() as launched:
+        model(text_batch()["input_ids"], torch.rand(shape) < 0.5)[0].sum().backward()
+    names = Counter(launch.name for launch in launched)
+    assert (names["attention_forward"], names["attention_list_keys"] + names["attention_survey_mask"]) == (
+        3,
+        1,
+    )
 
 
 @pytest.mark.gpu
@@ -135,7 +147,7 @@ def test_no_batch_size_or_length_compiles_a_kernel_again(model_class, mask_kind)
 
     sizes = [(2, 17), (1, 15), (1, 16), (3, 5), (4, 32), (7, 33), (16, 48), (17, 197)]
     counts = compilations(output(*size) for size in sizes)
-    assert 0 < counts[0] == counts[-1] <= 10 + (mask_kind == "full"), (
+    assert 0 < counts[0] == counts[-1] <= 11 + (mask_kind == "full"), (
         counts
     )  # which has a kernel to survey it
 

@@ -117,10 +117,10 @@ def _attend(
 
     batch, weights = layout.batch, None
     keys = x.shape[1] if x.dim() == 3 else x.shape[0] // batch
-    q = q.reshape(batch, keys if chosen is None else 1, heads, width).transpose(1, 2)
+    q = q.view(batch, keys if chosen is None else 1, heads, width).transpose(1, 2)
     k, v = (
-        k.reshape(batch, keys, heads, width).transpose(1, 2),
-        v.reshape(batch, keys, heads, width).transpose(1, 2),
+        k.view(batch, keys, heads, width).transpose(1, 2),
+        v.view(batch, keys, heads, width).transpose(1, 2),
     )
     if extras.cache is not None:
         k, v = extras.cache(index, k, v)
@@ -149,7 +149,7 @@ def _expand(layer: Layer, x: Tensor) -> Tensor:
         activated, factor = project(first, x).chunk(2, dim=-1)
         y = _activate(activation, activated) * factor
     elif type(first) is ops.Dense and type(activation) is str:
-        y = ops.linear(x, first.weight, first.bias, activation=activation)
+        y = ops.model_linear(x, first.weight, first.bias, activation)
     else:
         y = _activate(activation, project(first, x))
     if len(layer.expansion) == 2:
@@ -170,7 +170,7 @@ def _rejoin(
     """norm(residual + branch(x)). If it `keeps_sum`, a pair of that and the sum."""
     projection, _, dropout_p, factor, after = branch
     if type(norm) is ops.Norm and type(projection) is ops.Dense and factor is None and not after:
-        x, x_bias = ops.linear(x, projection.weight), projection.bias
+        x, x_bias = ops.model_linear(x, projection.weight), projection.bias
     else:
         x, x_bias = project(projection, x), None
         if type(norm) is not ops.Norm or factor is not None or after:
@@ -188,7 +188,9 @@ def _rejoin(
 
 def project(projection: Projection, x: Tensor) -> Tensor:
     return (
-        ops.linear(x, projection.weight, projection.bias) if type(projection) is ops.Dense else projection(x)
+        ops.model_linear(x, projection.weight, projection.bias)
+        if type(projection) is ops.Dense
+        else projection(x)
     )
 
 

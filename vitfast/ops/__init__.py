@@ -21,7 +21,7 @@ from vitfast.ops._digests import digest_of_entries, digest_of_layouts
 from vitfast.ops._forcing import backend
 from vitfast.ops._gradient_mask.api import masked_grad_merge
 from vitfast.ops._gradient_mask.mask import GradientMask
-from vitfast.ops._linear.api import linear
+from vitfast.ops._linear.api import linear, model_linear
 from vitfast.ops._linear.packed import PRECISIONS, PackedWeight
 from vitfast.ops._linear.reference import ACTIVATIONS
 from vitfast.ops._native_encoder import Dense, NativeEncoder, NativeLayer, Norm, may_borrow

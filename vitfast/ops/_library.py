@@ -61,7 +61,8 @@ class Op:
             return self.registered
         if self._node is None or not needs_grad(*(value for value in inputs if isinstance(value, Tensor))):
             return self._specialised(self._allocate_results)
-        apply, run = self._node.apply, self._specialised(self._allocate)
+        # Function's own `apply` only adds what torch.func needs, at a cost, and no transform comes this way.
+        apply, run = super(torch.autograd.Function, self._node).apply, self._specialised(self._allocate)
         return lambda *args: apply(*args, run)
 
     def is_trusted(self, *args: Any) -> bool | None:

@@ -54,7 +54,15 @@ def _replacements():
     for op in ("attention", "add_layer_norm", "patch_embed"):
         on_gpu, on_cpu = (_library.kernels(f"vitfast.ops._{op}", name) for name in ("triton", "native"))
         for name in ("forward", "backward"):
-            yield on_gpu, name, functools.partial(_launch, getattr(on_gpu, name), getattr(on_cpu, name))
+            launcher, cpu_kernel = getattr(on_gpu, name), getattr(on_cpu, name)
+            if (op, name) == ("add_layer_norm", "backward"):
+                cpu_kernel = functools.partial(_with_float32_sums, cpu_kernel)
+            yield on_gpu, name, functools.partial(_launch, launcher, cpu_kernel)
+
+
+def _with_float32_sums(backward, *args):
+    backward(*args[:-1], sums := args[-1].float())
+    args[-1].copy_(sums)
 
 
 def _other_modes():

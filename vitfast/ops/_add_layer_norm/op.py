@@ -39,12 +39,17 @@ def _launch_forward(outputs: tuple[Any, ...], backend: str, store_sum: bool, *fi
 
 
 def _allocate_backward(
-    backend: str, x_dtype: torch.dtype, residual_dtype: torch.dtype | None, total: Tensor, *_: Any
+    backend: str,
+    x_dtype: torch.dtype,
+    residual_dtype: torch.dtype | None,
+    columns_dtype: torch.dtype,
+    total: Tensor,
+    *_: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     return (
         _library.empty(total.shape, total, x_dtype),
         _library.empty((0,) if residual_dtype is None else total.shape, total, residual_dtype),
-        _library.empty((3, total.shape[1]), total, torch.float32),  # for weight, bias and x_bias
+        _library.empty((3, total.shape[1]), total, columns_dtype),  # for weight, bias and x_bias
     )
 
 
@@ -53,6 +58,7 @@ def _launch_backward(
     backend: str,
     x_dtype: torch.dtype,
     residual_dtype: torch.dtype | None,
+    columns_dtype: torch.dtype,
     *inputs: Any,
 ) -> None:
     grad_x, grad_residual, grad_columns = grads
@@ -73,7 +79,7 @@ def _miniature(*args: Any) -> list[Any]:
 
 
 def _with_statistics(*args: Any) -> list[Any]:
-    return [*args[:4], stand_in.row_statistics(args[3], 0.25), *args[5:]]
+    return [*args[:5], stand_in.row_statistics(args[4], 0.25), *args[6:]]
 
 
 forward = _library.Op(
@@ -86,9 +92,9 @@ forward = _library.Op(
     trial=Trial("add_layer_norm", _miniature, _library.on_backend(_launch_forward, "stand_in")),
 )
 backward = _library.Op(
-    "_add_layer_norm_backward(str backend, ScalarType x_dtype, ScalarType? residual_dtype, Tensor total, "
-    "Tensor stats, Tensor? weight, Tensor? seed, float dropout_p, Tensor grad_out, Tensor? grad_total)"
-    " -> (Tensor, Tensor, Tensor)",
+    "_add_layer_norm_backward(str backend, ScalarType x_dtype, ScalarType? residual_dtype, "
+    "ScalarType columns_dtype, Tensor total, Tensor stats, Tensor? weight, Tensor? seed, float dropout_p, "
+    "Tensor grad_out, Tensor? grad_total) -> (Tensor, Tensor, Tensor)",
     _allocate_backward,
     _launch_backward,
     trial=Trial(
@@ -98,9 +104,12 @@ backward = _library.Op(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    backend, stored_sum, x, _, residual, weight, _, seed, dropout_p, eps, _ = inputs
+    backend, stored_sum, x, x_bias, residual, weight, bias, seed, dropout_p, eps, _ = inputs
     _, total, stats = output
     ctx.settings = backend, stored_sum, x.dtype, None if residual is None else residual.dtype, dropout_p, eps
+    # A GPU writes the parameters' gradients in their own dtype, or autograd would launch a cast for each.
+    dtypes = {tensor.dtype for tensor in (x_bias, weight, bias) if tensor is not None}
+    ctx.columns_dtype = dtypes.pop() if backend == "triton" and len(dtypes) == 1 else torch.float32
     ctx.save_for_backward(total if stored_sum else x, stats, weight, seed)
     ctx.mark_non_differentiable(stats)
     ctx.set_materialize_grads(False)  # a post-norm layer never uses the sum
@@ -112,7 +121,8 @@ def _gradients(ctx: Any, grad_out: Tensor | None, grad_total: Tensor | None, _: 
     # Without dropout, x and the residual have the same gradient, which is then written once.
     shared = seed is None and residual_dtype == x_dtype
     grad_x, grad_residual, grad_columns = backward(
-        *(backend, x_dtype, None if shared else residual_dtype, total, stats, weight, seed, dropout_p),
+        *(backend, x_dtype, None if shared else residual_dtype, ctx.columns_dtype),
+        *(total, stats, weight, seed, dropout_p),
         torch.zeros_like(total) if grad_out is None else grad_out,
         grad_total if stored_sum else None,
     )

@@ -4,9 +4,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from vitfast.ops import _library, _replay
+from vitfast.ops import _library
 from vitfast.ops._add_layer_norm.problem import AddLayerNorm, sum_dtype
-from vitfast.ops._add_layer_norm.triton_kernels import norm_backward, norm_forward
+from vitfast.ops._add_layer_norm.triton_kernels import SUMMED, norm_backward, norm_forward, norm_sum_partials
 from vitfast.ops._dropout import keep_scale, threshold
 from vitfast.ops._triton import device
 from vitfast.ops._triton.sizes import ceil_div, contiguous, next_power_of_2, strided
@@ -56,7 +56,9 @@ def backward(
         *(width, columns, rows, stages),
         warps=warps,
     )
-    _replay.step(lambda parts, out: torch.sum(parts, dim=0, out=out), partials, grad_columns)
+    gpu.launch(
+        norm_sum_partials, ceil_div(3 * width, SUMMED.value), partials, grad_columns, programs, 3 * width
+    )
 
 
 def _shape(width: int, tiles: NormTiles) -> tuple[int, int, int]:

@@ -12,6 +12,7 @@ import triton.language as tl
 from vitfast.ops._triton.dropout import hash_columns, hash_rows, is_kept
 
 _WIDEST_HELD = tl.constexpr(4096)  # beyond which backward's sums for each column would not fit in registers
+SUMMED, _SUMMED_ROWS = tl.constexpr(32), tl.constexpr(128)  # a tile of partial sums: a cache line of each row
 
 
 @triton.jit(do_not_specialize=["count", "threshold"])
@@ -122,6 +123,23 @@ def norm_backward(
         tl.store(Partials + columns, tl.sum(for_weight, 0, keep_dims=True), columns < WIDTH)
         tl.store(Partials + WIDTH + columns, tl.sum(for_bias, 0, keep_dims=True), columns < WIDTH)
         tl.store(Partials + 2 * WIDTH + columns, tl.sum(for_x_bias, 0, keep_dims=True), columns < WIDTH)
+
+
+@triton.jit(do_not_specialize=["count"])
+def norm_sum_partials(
+    Partials,  # (count, WIDTH)
+    Sums,  # (WIDTH), in the parameters' dtype
+    count,
+    WIDTH: tl.constexpr,
+):
+    """A program adds up a strip of columns, always in one order."""
+    columns = tl.program_id(0) * SUMMED + tl.arange(0, SUMMED)
+    sums = tl.zeros([_SUMMED_ROWS, SUMMED], tl.float32)
+    for first in range(0, count, _SUMMED_ROWS):
+        rows = first + tl.arange(0, _SUMMED_ROWS)[:, None]
+        valid = (rows < count) & (columns[None, :] < WIDTH)
+        sums += tl.load(Partials + rows * WIDTH + columns[None, :], valid, 0.0)
+    tl.store(Sums + columns, tl.sum(sums, 0).to(Sums.dtype.element_ty), columns < WIDTH)
 
 
 @triton.jit

@@ -85,13 +85,13 @@ def model_attention(
         return F.scaled_dot_product_attention(q, k, v, mask.to(q.dtype), dropout_p, is_causal, scale=scale)
     if mask is not None or q.is_cpu:
         return attention(q, k, v, mask, dropout_p, is_causal, scale)
-    return _faster(q, k, v)(q, k, v, None, dropout_p, is_causal, scale=scale)
+    return _faster(q, k.shape[2], needs_grad(q, k, v))(q, k, v, None, dropout_p, is_causal, scale=scale)
 
 
 @planned
-def _faster(q: Tensor, k: Tensor, v: Tensor) -> Callable[..., Tensor]:
+def _faster(q: Tensor, keys: int, trains: bool) -> Callable[..., Tensor]:
     if not q.is_cuda or requested() or transform():
         return attention
     major, minor = torch.cuda.get_device_capability(q.device)
-    wins = beats_sdpa(10 * major + minor, autocast(q).dtype, q.shape[3], k.shape[2], needs_grad(q, k, v))
+    wins = beats_sdpa(10 * major + minor, autocast(q).dtype, q.shape[3], keys, trains)
     return attention if wins else F.scaled_dot_product_attention

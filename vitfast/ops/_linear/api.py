@@ -47,6 +47,14 @@ def linear(
     return _plan(x, weight, bias, residual, activation, None, None)(x, weight, None, None, bias, residual)
 
 
+def model_linear(x: Tensor, weight: Any, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+    """`linear`, as models call it. On a GPU it is torch's own call, for which a plan would only cost time."""
+    if x.is_cuda and (x.dtype == weight.dtype or torch.is_autocast_enabled("cuda")):
+        product = F.linear(x, weight, bias)
+        return product if activation is None else reference.ACTIVATIONS[activation](product)
+    return linear(x, weight, bias, activation=activation)
+
+
 @planned
 def _plan(
     x: Tensor, weight: Tensor, bias: Any, residual: Any, activation: Any, features: Any, depth: Any
