@@ -14,7 +14,7 @@ import vitfast
 from tests.support.families import build, inputs_for
 from tests.support.twins import assert_close, text_batch, tiny_bert, tiny_vit, twins
 from vitfast.bert import BertForMaskedLM, BertForSequenceClassification
-from vitfast.nn import plan_of
+from vitfast.nn import _run_graphs, plan_of
 from vitfast.vit import ViTForImageClassification
 
 CASES = {
@@ -150,6 +150,23 @@ def test_cuda_graphs_keep_results_and_follow_the_weights(case):
         for model in (ours, original):
             for parameter in model.parameters():
                 parameter.data = parameter.data * 1.1
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_are_few_and_go_when_a_module_changes(monkeypatch):
+    monkeypatch.setattr(_run_graphs, "MOST_GRAPHS", 2)
+    ours, original, inputs = frozen_twins("bert", "cuda")
+    vitfast.freeze(ours, cuda_graphs=True)
+    for count in (1, 2, 3):
+        batch = {name: value[:count] for name, value in inputs.items()}
+        assert_close(ours(**batch).logits, original(**batch).logits)
+    assert len(plan_of(ours.bert).prepared["graphs"]._graphs) == 2
+    assert "a CUDA graph for each bucket" in vitfast.explain(ours)
+
+    batch = {name: value[:2] for name, value in inputs.items()}
+    for model in (ours, original):
+        model.bert.encoder.layer[0].intermediate.intermediate_act_fn = torch.nn.ReLU()
+    assert_close(ours(**batch).logits, original(**batch).logits)
 
 
 def test_models_pickled_whole_by_version_1_load():

@@ -112,6 +112,15 @@ def test_many_tensors_of_mixed_dtypes(exact_target):
     assert torch.equal(flat(mask.merge_(texts, images)), expected)
 
 
+def test_a_models_usual_step_is_merged_with_no_look_from_python(native_target, monkeypatch):
+    texts, images = ([native_target.randn(n, grad=False) for n in range(1, 193)] for _ in range(2))
+    mask = GradientMask(texts)
+    mask.prune_(texts, 0.5)
+    expected = [*map(torch.where, mask.to_dense(), texts, images)]
+    monkeypatch.setattr(GradientMask, "_admit", None)
+    torch.testing.assert_close(mask.merge_(texts, images), expected, atol=0, rtol=0)
+
+
 def test_none_counts_as_zeros(exact_target):
     mask = half_pruned(exact_target, [(50,)] * 3)
     text, image = gradients(exact_target, [(50,)] * 2)

@@ -111,5 +111,8 @@ void check_nms() {
 void check_long_nms() {
   check({.problems = 2, .length = 2100, .quota = 700, .field = 90, .masked = true});
   check({.problems = 2, .length = 1025, .shared = true});
+  host::launches = 0;
+  check({.problems = 1, .length = 6000, .quota = 300});
+  expect(host::launches == 14, "two launches to sort, and two for each slab");
   check({.problems = 1, .length = 16'500, .quota = 50});  // two rounds of merging
 }
