@@ -12,19 +12,25 @@ TESTS = mock_gpu.ROOT / "tests"
 OPS = [TESTS / "ops", TESTS / "cuda"]
 
 
+@pytest.mark.slow
 @pytest.mark.toolchain
 @pytest.mark.parametrize(
-    ("marker", "places"),
-    [("mock_gpu", [TESTS]), ("gpu", OPS), ("gpu", [TESTS, *(f"--ignore={folder}" for folder in OPS)])],
-    ids=["launches", "ops", "models and commands"],
+    "places", [OPS, [TESTS, *(f"--ignore={folder}" for folder in OPS)]], ids=["ops", "models and commands"]
 )
-def test_on_the_mock(monkeypatch, tmp_path, marker, places):
+def test_on_the_mock(monkeypatch, tmp_path, places):
     if obstacle := mock_gpu.obstacle():
         pytest.skip(obstacle)
     for name in [name for name in os.environ if name.startswith("PYTEST_")]:
         monkeypatch.delenv(name)
-    options = "-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'mock'}"
+    options = (
+        "-q",
+        "--tb=short",
+        "--show-capture=stderr",
+        "-p",
+        "no:cacheprovider",
+        f"--basetemp={tmp_path / 'mock'}",
+    )
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    run = mock_gpu.run("-m", "pytest", *options, "-m", f"{marker} and not hub", *places, **streams)
+    run = mock_gpu.run("-m", "pytest", *options, "-m", "(gpu or mock_gpu) and not hub", *places, **streams)
     assert run.returncode == 0, run.stdout[-20_000:]
     assert re.search(r"\d+ passed", run.stdout), "all were skipped"

@@ -81,6 +81,7 @@ def test_any_strides(target, view):
     check_against_reference(strided, **norm_inputs(target, (5, 24)))
 
 
+@pytest.mark.real_gpu("a kernel's indexing")
 def test_offsets_past_32_bits(main_target):
     buffer = torch.empty(2**31 + 4096, dtype=torch.float16, device=main_target.device)  # barely touched
     far = buffer.as_strided((3, 64), (2**30 + 16, 1)).copy_(torch.randn(3, 64))

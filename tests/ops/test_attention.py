@@ -167,6 +167,7 @@ def test_more_heads_than_a_grid_dimension_holds(target):
 
 
 @pytest.mark.parametrize("far_dim", [0, 1, 2])
+@pytest.mark.real_gpu("a kernel's indexing")
 def test_offsets_past_32_bits(main_target, far_dim):
     buffer = torch.empty(2**31 + 4096, dtype=torch.float16, device=main_target.device)  # barely touched
     strides = [256, 64, 16, 1]

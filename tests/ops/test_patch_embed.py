@@ -80,6 +80,7 @@ def test_gradient_with_zero_strides(target):
     check_against_reference(lambda **x: ops.patch_embed(**x).sum(dim=(1, 2)), **inputs)
 
 
+@pytest.mark.real_gpu("a kernel's indexing")
 def test_offsets_past_32_bits(main_target):
     buffer = torch.empty(2**31 + 4096, dtype=torch.float16, device=main_target.device)  # barely touched
     far = buffer.as_strided((3, 3, 8, 8), (2**30 + 16, 64, 8, 1)).copy_(torch.randn(3, 3, 8, 8))

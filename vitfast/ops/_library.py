@@ -62,7 +62,8 @@ class Op:
         if self._node is None or not needs_grad(*(value for value in inputs if isinstance(value, Tensor))):
             return self._specialised(self._allocate_results)
         # Function's own `apply` only adds what torch.func needs, at a cost, and no transform comes this way.
-        apply, run = super(torch.autograd.Function, self._node).apply, self._specialised(self._allocate)
+        apply = super(torch.autograd.Function, self._node).apply  # type: ignore[misc]
+        run = self._specialised(self._allocate)
         return lambda *args: apply(*args, run)
 
     def is_trusted(self, *args: Any) -> bool | None:
