@@ -98,7 +98,6 @@ def _original_layout(task: str, flags: dict[str, Any]) -> Layout:
     names += ["texta_false_prob", "textb_sample_mode", "use_b"] if task == "pretrain" else []
     found = {_ORIGINAL_FLAGS.get(name, name): flags[name] for name in names if flags.get(name) is not None}
     if flags.get("scst") and {"max_seq_length", "max_seq_a_length", "max_gen_length"} <= flags.keys():
-        found["max_seq_length"] += (
-            flags["max_seq_a_length"] - flags["max_gen_length"]
-        )  # it ran as decoding does
+        # It ran as decoding does.
+        found["max_seq_length"] += flags["max_seq_a_length"] - flags["max_gen_length"]
     return dataclasses.replace(layout, **found)

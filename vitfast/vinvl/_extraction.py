@@ -33,9 +33,8 @@ def keyed_images(sources: Sequence[str | os.PathLike[str]], style: str, out: Pat
     """By `style`: the path below the given folder without its suffix, that with it, or its last number."""
     pictures: dict[str, Path] = {}
     for source in map(Path, sources):
-        drawn = os.path.relpath(
-            (out / _DRAWN).resolve(), source.resolve()
-        )  # `out` may lie among the pictures
+        # `out` may lie among the pictures.
+        drawn = os.path.relpath((out / _DRAWN).resolve(), source.resolve())
         for path in find_images([source]):
             name = Path(path.name) if path == source else path.relative_to(source)
             if name.is_relative_to(drawn):

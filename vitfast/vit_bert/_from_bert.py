@@ -43,9 +43,8 @@ def copy_bert(bert: Any, model: Any) -> None:
         pairs += [(getattr(ours, name), theirs.get_submodule(path)) for name, path in _PROJECTIONS.items()]
         their_norms += [theirs.attention.output.LayerNorm, theirs.output.LayerNorm]
         our_norms += [ours.attention_norm, ours.mlp_norm]
-    if (
-        model.config.norm == "pre"
-    ):  # each norm moves on by a sublayer, to stay before the weights that read it
+    if model.config.norm == "pre":
+        # Each norm moves on by a sublayer, to stay before the weights that read it.
         our_norms = [*our_norms[1:], model.encoder.norm]
     for ours, theirs in (*pairs, *zip(our_norms, their_norms, strict=True)):
         ours.load_state_dict(theirs.state_dict())

@@ -109,9 +109,8 @@ class IterativeMasking:
         if image is None:
             return None
         held, param.grad = param.grad, None
-        if (
-            index in merged and held is not None
-        ):  # where the mask is clear, `held` is the image gradient so far
+        if index in merged and held is not None:
+            # Where the mask is clear, `held` is the image gradient so far.
             image = image + held
         merged.add(index)
         return (self.mask.merge_one_(index, held, image),)
@@ -127,9 +126,8 @@ class IterativeMasking:
         goal = min((self.updates + 1) * self.delta, self.beta)
         try:
             self.mask.prune_([param.grad for param in self._params], max(goal - self.sparsity, 0))
-        except (
-            ValueError
-        ):  # an overflow: it stays in `.grad`, a scaler skips this step, and the next one ranks
+        except ValueError:
+            # An overflow: it stays in `.grad`, a scaler skips this step, and the next one ranks.
             return
         self.updates += 1
         self._steps_to_update = self.interval

@@ -182,9 +182,8 @@ def _training_config(start: Start, recipe: Recipe, examples: Split, tie: bool) -
     }
     if "tie_weights" in changes:
         changes["tie_weights"] = fields.get("tie_weights", tie)
-        changes["freeze_embedding"] = fields.get(
-            "freeze_embedding", not start.from_scratch
-        )  # not random words
+        has_learnt_words = not start.from_scratch
+        changes["freeze_embedding"] = fields.get("freeze_embedding", has_learnt_words)
     if setup.answers is not None:
         changes["num_labels"] = len(setup.answers)
     if "img_feature_dim" not in fields:  # plain BERT

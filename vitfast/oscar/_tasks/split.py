@@ -32,7 +32,7 @@ DECODING_LIMITS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The choices of the command line that concern data and decoding. docs/oscar.md describes each."""
+    """The choices of the command line that concern data and decoding. `--help` describes each."""
 
     features: Sequence[Path] = ()
     labels: Sequence[Path] = ()
