@@ -59,6 +59,7 @@ def capped(folder, line):
             Path("said").write_text(said.getvalue())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "file", "change", "message"),
     [

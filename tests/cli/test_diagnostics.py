@@ -2,6 +2,8 @@ import os
 import re
 from contextlib import redirect_stdout
 
+import pytest
+
 from vitfast import _C
 from vitfast.cli import main
 from vitfast.ops._add_layer_norm import native
@@ -19,6 +21,7 @@ def test_info_names_each_ops_back_end(capsys, monkeypatch):
     assert re.search(r"attention +cpu +reference +forced", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_selftest_fails_a_broken_kernel_and_only_that(capsys, monkeypatch):
     forward = native.forward
     monkeypatch.setattr(

@@ -128,6 +128,7 @@ def test_ties_count_against_the_model():
     ] == [0, 1, 2, 2]
 
 
+@pytest.mark.slow
 def test_retrieval_among_listed_candidates_and_on_two_ranks(oscar):
     oscar(f"finetune retrieval {FRESH} --train train_captions.pt")
     line = "predict retrieval --model model --data val_captions.pt --image-keys val_img_keys.tsv"

@@ -25,6 +25,7 @@ def pictures(images):
     return [Image(regions(image), ["thing"], [0.9]) for image in images]
 
 
+@pytest.mark.slow
 def test_pretraining_then_fine_tuning(oscar):
     data = "--train train_corpus.yaml --valid val_corpus.yaml --max-seq-length 6"
     wider = "--set hidden_size=64 num_attention_heads=8 initializer_range=0.12"
@@ -84,6 +85,7 @@ def test_nlvr2(oscar):
     assert fmean(x == y for x, y in pairs) == accuracy
 
 
+@pytest.mark.slow
 def test_retrieval(oscar):
     oscar(f"finetune retrieval {FRESH} --train train_captions.pt --max-seq-length 8 --steps 500 --lr 3e-3")
     data = "--model model --data val_captions.pt --image-keys val_img_keys.tsv"
@@ -103,6 +105,7 @@ def right_captions(oscar, model, flags=""):
     return fmean(row["caption"] == caption(row["image_id"]) for row in read("captions.json"))
 
 
+@pytest.mark.slow
 def test_self_critical_training_ends_a_habit(oscar):
     right = Path("train_caption.json").read_text()
     habit = [(i, text) for i in SPLITS["train"] for text in [caption(i)] * 2 + [f"is{caption(i)[1:]}"] * 5]
@@ -116,6 +119,7 @@ def test_self_critical_training_ends_a_habit(oscar):
     assert right_captions(oscar, "new") > 0.7
 
 
+@pytest.mark.slow
 def test_captioning_and_nocaps(oscar):
     oscar(f"finetune nocaps {FRESH} {CAPTIONS} --steps 300 --batch-size 16 --lr 5e-3")
     assert right_captions(oscar, "model") > 0.9  # 1 in 16 without the regions

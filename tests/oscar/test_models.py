@@ -133,6 +133,7 @@ def test_a_hook_sees_every_position(name):
     assert shapes == [(3, 11, 32)]
 
 
+@pytest.mark.slow
 def test_copies_checkpointing_and_compilation_change_nothing():
     model, batch = tiny_model(Classifier).train(), pair_batch() | {"labels": torch.tensor([0, 1, 1])}
     expected = model(**batch)[0]

@@ -147,6 +147,7 @@ def test_boxes_follow_the_scaling_and_the_flip(scenes):
     assert len(seen) == 4
 
 
+@pytest.mark.slow
 def test_a_detector_learns_shapes_and_then_colours(scenes, tmp_path, capsys):
     test, first, second = (scenes / "test.json", scenes / "test"), tmp_path / "first", tmp_path / "second"
     adamw = ("--optimizer", "adamw", "--lr", 3e-3)

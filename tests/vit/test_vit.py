@@ -100,6 +100,7 @@ def test_copies_stay_fused(clone):
     assert_same_step(clone(ours), original, image_batch(ViTForImageClassification))
 
 
+@pytest.mark.slow
 def test_compiles_whole():
     ours, original = twins(ViTForImageClassification, tiny_vit())
     torch.compiler.reset()

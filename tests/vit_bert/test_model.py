@@ -105,6 +105,7 @@ def test_both_kinds_of_input_on_each_back_end(main_target):
     assert_same_gradients(model, plain)
 
 
+@pytest.mark.slow
 def test_compiled_frozen_and_pickled_models_agree():
     model, text = roughened(student()), text_batch()
     compiled = torch.compile(model, fullgraph=True, backend="eager")

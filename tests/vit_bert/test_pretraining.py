@@ -113,6 +113,7 @@ def test_run_equals_the_algorithm_step_by_step(world, tmp_path, monkeypatch, pas
     assert (len(states), updates, mask.float().mean()) == (12, 5, 0.5)
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one_process(world, tmp_path):
     assert main(pretraining(world, tmp_path / "one", "--next-sentence")) == 0
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -127,6 +128,7 @@ def test_two_ranks_equal_one_process(world, tmp_path):
     assert first["all_reduces"][[1, 3, 5, 7, 9, 10, 11]].tolist() == [1] * 7  # the steps with no update
 
 
+@pytest.mark.slow
 def test_killed_run_resumes_exactly(world, tmp_path):
     options = ["--dropout=0.2", "--next-sentence", "--save-every=3", "--steps=20"]
     arguments = pretraining(world, tmp_path / "killed", *options)
