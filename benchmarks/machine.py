@@ -31,12 +31,17 @@ def with_peak_memory(work: Callable[[], Any], device: str) -> tuple[Any, int]:
         return finished(work, device), torch.cuda.max_memory_allocated() - before
     ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would be reused unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = _high_water_mark()
-    return work(), _high_water_mark() - before
+    before = high_water_mark()
+    return work(), high_water_mark() - before
 
 
-def _high_water_mark() -> int:
+def high_water_mark() -> int:
     return 1024 * int(_proc_field("/proc/self/status", "VmHWM").split()[0])
+
+
+def resident_bytes() -> int:
+    ctypes.CDLL(None).malloc_trim(0)
+    return 1024 * int(_proc_field("/proc/self/status", "VmRSS").split()[0])
 
 
 def _proc_field(path: str, name: str) -> str:

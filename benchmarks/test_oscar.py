@@ -116,15 +116,10 @@ def encode_again(model, encoder, inputs, slots, prefixes, parents):
     return model.cls(hidden[:, : len(text)])[:, length].unflatten(0, (images, BEAMS))[:, :live]
 
 
-@pytest.mark.parametrize(
-    ("images", "dtype", "reach"),
-    [cpu(1, F32, 25 if machine.has_bf16_instructions() else 15), gpu(64, BF16, 10)],
-)
-@torch.no_grad()
-def test_captions(race, tiny, images, dtype, reach):
+def captioning(tiny, images, device, dtype):
     count, slots = (1, 4) if tiny else (images, 20)
     config = BertConfig(**REGIONS, **(TINY if tiny else {}), tie_weights=True)
-    model = BertForImageCaptioning(config).to(race.device, dtype).eval()
+    model = BertForImageCaptioning(config).to(device, dtype).eval()
     model.cls.predictions.bias[EOS] = -30  # so that every caption has all its tokens
     mask = torch.ones(count, slots + 80, slots + 80, dtype=torch.bool)
     mask[:, :, :slots] = False
@@ -135,7 +130,36 @@ def test_captions(race, tiny, images, dtype, reach):
         "attention_mask": mask,
         "img_feats": torch.rand(count, 50, 2054).to(dtype),
     }
-    inputs = {name: value.to(race.device) for name, value in inputs.items()}
+    return model, {name: value.to(device) for name, value in inputs.items()}, slots
+
+
+@pytest.mark.cpu_row
+@torch.no_grad()
+def test_captions_in_each_precision(race, tiny):
+    model, inputs, slots = captioning(tiny, 1, "cpu", F32)
+
+    def scores(precision):  # rounding decides between a random model's tokens
+        generate = vitfast.freeze(copy.deepcopy(model), precision=precision).generate
+        return lambda: generate(**inputs, max_length=slots, num_beams=BEAMS, add_od_labels=True)[1]
+
+    peer, works = scores(None), {"bf16": scores("bfloat16"), "int8": scores("int8")}
+    race.together(
+        [Entry(f"A caption, frozen, {name} beside float32", work) for name, work in works.items()],
+        {"vitfast, float32": peer},
+        check=lambda: torch.testing.assert_close(
+            [work() for work in works.values()], [peer()] * 2, rtol=0.02, atol=0
+        ),
+    )
+
+
+@pytest.mark.parametrize(
+    ("images", "dtype", "reach"),
+    [cpu(1, F32, 25 if machine.has_bf16_instructions() else 15), gpu(64, BF16, 10)],
+)
+@torch.no_grad()
+def test_captions(race, tiny, images, dtype, reach):
+    model, inputs, slots = captioning(tiny, images, race.device, dtype)
+    config, count = model.config, len(inputs["input_ids"])
     step = partial(encode_again, model, OnTransformers(model.bert).eval(), inputs, slots)
     start = torch.full((count, 1, 1), BOS, device=race.device)
     search = Search(step, start, slots, PAD, (EOS,), False, 1.0, 0, 1.0, 1.0)

@@ -1,0 +1,71 @@
+"""Memory of a frozen model.
+
+Each figure is resident memory in a process of its own, for a model of all-MiniLM-L6-v2's size.
+"""
+
+import multiprocessing
+import random
+
+import pytest
+import torch
+import transformers
+
+import vitfast
+from benchmarks import machine
+
+pytestmark = pytest.mark.cpu_row
+MOST_TEXTS, LONGEST = 8, 128
+
+
+def in_a_new_process(function, *arguments):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def encoder():
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6, "vocab_size": 1000}
+    return transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False).eval()
+
+
+@torch.inference_mode()
+def serve(model, batch, length):
+    model(torch.randint(1000, (batch, length)))
+
+
+def share_of_matrices(precision):
+    serve(vitfast.freeze(encoder(), precision=precision), 1, 8)  # so that code and thread pools are resident
+    model = encoder()
+    before = machine.resident_bytes()
+    serve(vitfast.freeze(model, precision=precision), 1, 8)
+    matrices = sum(weight.nbytes for weight in model.encoder.parameters() if weight.dim() == 2)
+    return (machine.resident_bytes() - before) / matrices
+
+
+def added_by_shapes(frozen):
+    model = vitfast.freeze(encoder()) if frozen else encoder()
+    shapes = [(batch, length) for batch in range(1, MOST_TEXTS + 1) for length in range(2, LONGEST)]
+    for _ in range(2):
+        serve(model, MOST_TEXTS, LONGEST)
+    before = machine.high_water_mark()
+    for shape in random.Random(0).sample(shapes, 500):
+        serve(model, *shape)
+    return (machine.high_water_mark() - before) / 2**20
+
+
+@pytest.fixture(autouse=True)
+def real(tiny):
+    if tiny:
+        pytest.skip("a tiny model's memory is lost in the noise")
+
+
+@pytest.mark.parametrize(("precision", "copy"), [(None, 100), ("bfloat16", 50), ("int8", 25)])
+def test_packed_weights(record, precision, copy):
+    name = f"Added by `freeze` in {precision or 'float32'}, as a share of the float32 matrices"
+    bookkeeping = 3  # scales, the plan and page ends
+    record(name, 100 * in_a_new_process(share_of_matrices, precision), "%", at_most=copy + bookkeeping)
+
+
+def test_many_shapes(record):
+    ours, theirs = (in_a_new_process(added_by_shapes, frozen) for frozen in (True, False))
+    name = "Added to the peak by 500 shapes, after the largest"
+    record(name, ours, "MB", peers={"transformers": theirs}, at_most=50)
