@@ -45,6 +45,7 @@ def all_stages(rehearsal: bool) -> list[Stage]:
     # Triton's compiler takes most of the tests' time, and uses one core.
     parallel = [f"--numprocesses={workers}", "--dist=worksteal", "--max-worker-restart=200"]
     tests = [*_PYTEST, "-m", "gpu and not hub", "--continue-on-collection-errors"]
+    where = "tests/cuda/test_on_gpu.py" if rehearsal else "tests"  # collecting them all to skip them is slow
     suites = _suites(rehearsal)
 
     def in_parts(name: str, parts: Mapping[str, str], arguments: list[str], *needs: str) -> list[Stage]:
@@ -69,7 +70,7 @@ def all_stages(rehearsal: bool) -> list[Stage]:
         *([] if rehearsal else on_a_gpu[:1]),
         Stage(
             "tests",
-            [*tests, *(parallel if _is_installed("xdist") else []), "tests"],
+            [*tests, *(parallel if _is_installed("xdist") else []), where],
             ["pytest", "hypothesis", "triton"],
             _ONE_CORE_EACH,
             share=8,

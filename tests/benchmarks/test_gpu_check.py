@@ -8,6 +8,7 @@ import torch
 
 from benchmarks import report
 from benchmarks.gpu_check import __main__ as gpu_check
+from benchmarks.gpu_check import outcomes
 from benchmarks.gpu_check.candidates import SWEEPS
 from benchmarks.gpu_check.stages import ROOT, SWEPT_OPS, Stage, all_stages, select
 from benchmarks.gpu_check.sweep import TABLE, fastest
@@ -113,7 +114,32 @@ def test_second_run_goes_on_where_the_first_stopped(tmp_path):
     tests = tmp_path / "test_two.py"
     tests.write_text("def test_first(): assert 0\ndef test_second(): pass")
     arguments = ["-m", "pytest", "-p", "benchmarks.gpu_check.outcomes", "--findings={findings}"]
-    arguments.append(f"--rootdir={tmp_path}")
+    stage = Stage("tests", [*arguments, f"--rootdir={tmp_path}", str(tests)])
+
+    *_, (first, _) = gpu_check.progress(stage, 600, True, {})
+    assert first["summary"][0] == "1 passed, 1 failed, 0 skipped"
+    stopped = {"failed": first["failed"], "finished": outcomes._short(*first["failed"])}  # before the second
+    *_, (second, _) = gpu_check.progress(stage, 600, True, stopped)
+    assert "1 passed in" in second["output"][-1]
+    assert (second["status"], second["summary"]) == ("failed in an earlier run", first["summary"])
+
+
+def test_findings_are_saved_while_a_stage_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "SECONDS_BETWEEN_SAVES", 0.05)
+    script = """
+import pathlib, sys, time
+from benchmarks.gpu_check import write_json
+findings, results = map(pathlib.Path, sys.argv[1:])
+write_json(findings, dict(summary=["so far"]))
+while "so far" not in results.read_text():
+    time.sleep(0.01)
+"""
+    assert run(tmp_path, Stage("waits", ["-c", script, "{findings}", str(tmp_path / "results.json")]))[0] == 0
+
+
+def test_stages_add_up_on_one_machine_only(tmp_path):
+    run(tmp_path, Stage("first", ["-c", ""]))
+    assert list(run(tmp_path, Stage("second", ["-c", ""]))[1]) == ["first", "second"]
     path = tmp_path / "results.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"hardware": "another"}))
     with pytest.raises(ValueError, match="another machine"):
