@@ -64,8 +64,8 @@ def quantity(value: float, unit: str) -> str:
     return f"{value:g}{unit}" if unit in ("", "%", "x") else f"{value:g} {unit}"
 
 
-def rounded(value: float) -> float:
-    return float(f"{value:.4g}")
+def rounded(value: float, digits: int = 4) -> float:
+    return float(f"{value:.{digits}g}")
 
 
 @dataclass
@@ -95,10 +95,11 @@ class Recorder:
             peers: the same figure for each peer, by name.
             at_most, at_least: the target, if there is one.
         """
+        digits = 4 if unit else 6  # a cosine says everything in its last ones
         figure = {
-            "value": rounded(value),
+            "value": rounded(value, digits),
             "unit": unit,
-            "peers": {peer: rounded(theirs) for peer, theirs in (peers or {}).items()},
+            "peers": {peer: rounded(theirs, digits) for peer, theirs in (peers or {}).items()},
             "at_most": at_most,
             "at_least": at_least,
         }

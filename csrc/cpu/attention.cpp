@@ -218,7 +218,7 @@ class Backward : AttentionTiles<Format> {
 }  // namespace
 
 // Each thread takes a run of tasks of the same cost, which are mostly those whose rows it has just written.
-void attend_share(const Attention& problem, std::span<const Head> heads, Share share) {
+void attend_share(const Attention& problem, std::span<const Head> heads, Dtype operands, Share share) {
   const auto cost = [](const Head& head) { return round_up(head.queries, kLanes) * (head.keys + 16); };
   int64_t total = 0, capacity = 0, most_queries = 1;
   for (const Head& head : heads) {
@@ -229,15 +229,17 @@ void attend_share(const Attention& problem, std::span<const Head> heads, Share s
   const int64_t count = heads.size();
   const int64_t splits = std::min(ceil_div(2 * share.count, count), ceil_div(most_queries, kQueryBlock));
   const Range own = share.of(total * splits);
-  Forward<Float32Words> forward(problem, capacity, splits);
-  for (int64_t task = 0, done = 0; task < count * splits; ++task) {
-    const Head& head = heads[task / splits];
-    const int64_t middle = done + cost(head) / 2;
-    done += cost(head);
-    if (middle < own.begin || middle >= own.end) continue;
-    forward.run(head, task % splits,
-                splits == 1 && done < own.end && task + 1 < count ? heads[task + 1] : Head{});
-  }
+  with_format(operands, [&]<class Format> {
+    Forward<Format> forward(problem, capacity, splits);
+    for (int64_t task = 0, done = 0; task < count * splits; ++task) {
+      const Head& head = heads[task / splits];
+      const int64_t middle = done + cost(head) / 2;
+      done += cost(head);
+      if (middle < own.begin || middle >= own.end) continue;
+      forward.run(head, task % splits,
+                  splits == 1 && done < own.end && task + 1 < count ? heads[task + 1] : Head{});
+    }
+  });
 }
 
 }  // namespace vitfast::VITFAST_ISA

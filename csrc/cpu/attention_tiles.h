@@ -13,7 +13,7 @@
 
 namespace vitfast::VITFAST_ISA {
 
-constexpr int64_t kQueryBlock = 48, kKeyTile = 128;
+constexpr int64_t kQueryBlock = 64, kKeyTile = 128;
 
 inline int64_t head_count(const Attention& problem) {
   return (problem.q_offsets ? problem.q_offsets.size[0] - 1 : problem.q.size[0]) * problem.q.size[1];

@@ -268,7 +268,8 @@ class Runner {
                           queries[i + 1] - queries[i], first_key, cache.stored + keys[i + 1] - keys[i]});
       }
     }
-    attend_share(problem, heads_, thread_);
+    // Rounding a whole cache for a step's few queries would cost more than it saves.
+    attend_share(problem, heads_, cache.keys ? Dtype::float32 : input_dtype_, thread_);
   }
 
   float* cache_rows(const Flat& tensor, size_t layer, int64_t sequence) const {

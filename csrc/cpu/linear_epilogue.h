@@ -18,6 +18,11 @@ class Epilogue {
     columns_ = std::min(kStripColumns, problem_.out.size[1] - column_);
     rounds_out_ = kHasDotBf16 && lies_whole(problem_.out, Dtype::bfloat16);
     if (problem_.bias) read(problem_.bias.row().from(column_), columns_, bias_);
+    if (!problem_.x_scales) return;
+    VITFAST_EACH(line, 3) {
+      __builtin_prefetch(problem_.weight.scales.as<float>() + column_ + 16 * line);
+      __builtin_prefetch(problem_.weight.offsets.as<int32_t>() + column_ + 16 * line);
+    }
   }
 
   void prefetch(int64_t row, int64_t rows) const {
@@ -32,24 +37,34 @@ class Epilogue {
     const Operands operands{fetch(problem_.gate, row, rows, spare_[0]),
                             fetch(problem_.residual, row, rows, spare_[1]),
                             place(problem_.out, row, spare_[0]), place(problem_.slope, row, spare_[1])};
+    // The usual activations get loops of their own, since a choice inside one sends its values through
+    // memory.
+    const Activation activation = problem_.activation;
     if (problem_.slope) {
-      apply<true>(sums, row, rows, operands);
+      apply<true>(activation, sums, row, rows, operands);
+    } else if (activation == Activation::none) {
+      apply<false>(Known<Activation::none>{}, sums, row, rows, operands);
+    } else if (activation == Activation::gelu) {
+      apply<false>(Known<Activation::gelu>{}, sums, row, rows, operands);
     } else {
-      apply<false>(sums, row, rows, operands);
+      apply<false>(activation, sums, row, rows, operands);
     }
     if (!rounds_out_) deliver(problem_.out, row, rows, operands.out);
     deliver(problem_.slope, row, rows, operands.slope);
   }
 
  private:
+  template <Activation kActivation>
+  using Known = std::integral_constant<Activation, kActivation>;
+
   struct Operands {
     Matrix gate, residual, out, slope;
   };
 
   // Two rows at a time, for six independent chains. An odd last row is done twice.
   template <bool kWithSlope>
-  void apply(const float* sums, int64_t first_row, int64_t rows, const Operands operands) const {
-    const Activation activation = problem_.activation;
+  __attribute__((noinline)) void apply(auto activation, const float* sums, int64_t first_row, int64_t rows,
+                                       const Operands operands) const {
     const float* x_scales = problem_.x_scales ? problem_.x_scales.as<float>() + first_row : nullptr;
     const float* scales = x_scales ? problem_.weight.scales.as<float>() + column_ : nullptr;
     const int32_t* offsets = x_scales ? problem_.weight.offsets.as<int32_t>() + column_ : nullptr;

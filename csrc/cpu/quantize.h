@@ -50,7 +50,7 @@ inline float quantize_row(const float* values, int64_t width, float* spare, floa
   constexpr float kRounder = 0x1.8p23f + 128;  // leaves the rounded value + 128 in the lowest byte
 #pragma GCC unroll 4
   for (int64_t i = 0; i < padded; i += kLanes) {
-    store(bytes + i, __builtin_convertvector((Words)(load(spare + i) * factor + kRounder), Bytes));
+    store(bytes + i, low_bytes((Words)(load(spare + i) * factor + kRounder)));
   }
   return size / 127;
 }

@@ -22,7 +22,7 @@ struct Head {
   Span key_row(const View& tensor, int64_t key) const { return tensor.row(batch, index, first_key + key); }
 };
 
-// Attention on float32 tensors, whose heads lie where `heads` says.
-void attend_share(const Attention& problem, std::span<const Head> heads, Share share);
+// Attention on float32 tensors, whose heads lie where `heads` says. Its products may round to `operands`.
+void attend_share(const Attention& problem, std::span<const Head> heads, Dtype operands, Share share);
 
 }  // namespace vitfast::VITFAST_ISA

@@ -170,6 +170,19 @@ VITFAST_INLINE void exp_nonpositive(Floats (&x)[kCount]) {
   for (int i = 0; i < kCount; ++i) x[i] *= whole[i];
 }
 
+// The lowest byte of each lane. GCC would convert lane by lane.
+VITFAST_INLINE Bytes low_bytes(Words words) {
+#if defined(VITFAST_AVX512)
+  return (Bytes)_mm512_cvtepi32_epi8((__m512i)words);
+#elif defined(VITFAST_AVX2)
+  const __m256i halves = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0C080400));
+  return (Bytes)_mm_cvtsi128_si64(
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+#else
+  return __builtin_convertvector(words, Bytes);
+#endif
+}
+
 VITFAST_INLINE Floats from_bf16(Halves value) {
 #if defined(VITFAST_AVX512)
   return (Floats)((Words)_mm512_cvtepu16_epi32((__m256i)value) << 16);

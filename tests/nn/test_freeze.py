@@ -89,6 +89,14 @@ def test_a_model_that_is_not_frozen_keeps_no_memory_that_its_parameters_have_lef
     assert memory.expired()
 
 
+def test_a_precision_that_gradients_rule_out_is_announced():
+    ours, original, _ = frozen_twins()
+    embeds = torch.randn(2, 5, original.config.hidden_size, requires_grad=True)
+    with pytest.warns(vitfast.FallbackWarning, match="not in int8: a gradient is needed"):
+        found = vitfast.freeze(ours, precision="int8")(inputs_embeds=embeds).logits
+    assert_close(found, original(inputs_embeds=embeds).logits)
+
+
 def test_unfreeze_restores_modes_and_gradients():
     ours = BertForSequenceClassification(tiny_bert()).train()
     ours.bert.embeddings.eval().requires_grad_(False)

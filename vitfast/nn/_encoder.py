@@ -135,6 +135,9 @@ def _run(plan: Plan, tokens: Tensor, layout: Layout, extras: Extras) -> Tensor:
         takes_cache = cache is None or (isinstance(cache, KeyValueCache) and not torch.is_grad_enabled())
         if native and native.encoder and tokens.dim() == 2 and takes_cache:
             return run_native(plan, native.encoder, tokens, layout, cache)  # type: ignore[arg-type]
+    elif plan.frozen and plan.frozen.precision:
+        reason = ops.interception() or "a gradient is needed"
+        ops.announce_fallback(f"the layers run in their own dtype, not in {plan.frozen.precision}: {reason}")
     return run_ops(layers, plan.final_norm, tokens, layout, extras)
 
 

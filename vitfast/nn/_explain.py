@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from vitfast import ops
-from vitfast.nn._plan import Layer, Plan, Refused, plan_of
+from vitfast.nn._plan import Layer, Plan, Refused, name_of, plan_of
 from vitfast.nn._run_native import MOST_UNFROZEN_TOKENS, native_plan
 
 
@@ -65,7 +65,7 @@ def _lines(owner: Any) -> list[str]:
 def _route(layer: Layer | Refused, runner: str) -> str:
     if isinstance(layer, Refused):
         return f"its own forward pass, because {layer.reason}"
-    called = sorted({type(leaf).__name__ for leaf in layer.leaves()})
+    called = sorted({name_of(leaf) for leaf in layer.leaves()})
     return runner + (f"; calls {', '.join(called)}" if called else "")
 
 

@@ -152,6 +152,11 @@ def plan_alone(block: Block) -> Plan:
     return Plan(holder, Adapter("", {"": nn.Identity}, lambda _: block))
 
 
+def name_of(leaf: Leaf) -> str:
+    """With its package, since LoRA's class is a `Linear` too."""
+    return f"{type(leaf).__module__.partition('.')[0]}.{type(leaf).__name__}"
+
+
 def _lower(block: Block) -> Layer:
     return Layer(
         pre_norm=block.pre_norm,

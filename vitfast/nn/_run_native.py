@@ -13,7 +13,7 @@ from vitfast import ops
 from vitfast.nn._cache import KeyValueCache
 from vitfast.nn._frozen import Stamp
 from vitfast.nn._packing import Layout
-from vitfast.nn._plan import Layer, Plan, Projection, Rejoin
+from vitfast.nn._plan import Layer, Plan, Projection, Rejoin, name_of
 
 # With more, Python's share of the time is slight, and an op lays a plain weight out once for all the rows.
 MOST_UNFROZEN_TOKENS = 256
@@ -96,7 +96,7 @@ def _obstacle(plan: Plan, layers: list[Any]) -> str | None:
     if plan.refused or not layers:
         return "not every layer is fused"
     if plan.leaves:
-        return f"a {type(plan.leaves[0]).__name__} must be called"
+        return f"{name_of(plan.leaves[0])} must be called"
     if any(layer.attention_dropout or layer.attention.dropout_p or layer.mlp.dropout_p for layer in layers):
         return "dropout is on"
     if not ops.has_kernel("linear", plan.tensors[0]):
