@@ -79,7 +79,7 @@ class AttentionTiles {
         key_bias_(1, capacity),
         is_seen_(1, capacity),
         k_word_storage_(word_scratch<Format>(capacity, width_)),
-        mask_rows_(kQueryBlock, kKeyTile),
+        mask_rows_(mask_has_rows() ? kQueryBlock : 0, kKeyTile),
         mask_tile_(kKeyTile, kQueryBlock) {}
 
   // Copies the visible keys and values next to each other, and notes where each came from.

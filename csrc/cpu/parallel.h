@@ -15,24 +15,29 @@ namespace vitfast {
 template <class MakeWorker>
 void parallel_workers(int threads, int64_t count, MakeWorker&& make_worker) {
   std::atomic<int64_t> next = 0;
-  std::exception_ptr failure;
-  // The team keeps torch's size even for few tasks: libgomp ends the threads that a smaller team leaves out.
-#pragma omp parallel num_threads(threads) if (count > 1)
-  try {
-    if (int64_t task = next++; task < count) {
-      auto worker = make_worker();
-      while (task < count) {
-        if constexpr (std::is_invocable_v<decltype(worker), int64_t, int64_t>) {
-          // Near the end, a task claimed early would keep another thread idle.
-          const int64_t upcoming = next + threads < count ? next++ : count;
-          worker(task, upcoming < count ? upcoming : -1);
-          task = upcoming < count ? upcoming : next++;
-        } else {
-          worker(task);
-          task = next++;
-        }
+  const auto work = [&] {
+    int64_t task = next++;
+    if (task >= count) return;
+    auto worker = make_worker();
+    while (task < count) {
+      if constexpr (std::is_invocable_v<decltype(worker), int64_t, int64_t>) {
+        // Near the end, a task claimed early would keep another thread idle.
+        const int64_t upcoming = next + threads < count ? next++ : count;
+        worker(task, upcoming < count ? upcoming : -1);
+        task = upcoming < count ? upcoming : next++;
+      } else {
+        worker(task);
+        task = next++;
       }
     }
+  };
+  if (threads == 1 || count <= 1) return work();  // even a region of one thread takes a microsecond
+
+  std::exception_ptr failure;
+  // The team keeps torch's size even for few tasks: libgomp ends the threads that a smaller team leaves out.
+#pragma omp parallel num_threads(threads)
+  try {
+    work();
   } catch (...) {
 #pragma omp critical
     failure = std::current_exception();

@@ -77,7 +77,9 @@ def _runner(plan: Plan, device: str) -> str:
     precision = plan.frozen.precision or "the weights' dtype"
     if device != "cpu":
         graphs = plan.frozen.cuda_graphs and device == "cuda" and plan.is_tokenwise and not plan.leaves
-        return f"{'a CUDA graph for each bucket of shape' if graphs else 'op by op'}, in {precision}"
+        if not graphs or any(layer.rotary for layer in plan.lowered):
+            return f"op by op, in {precision}"
+        return f"a CUDA graph for each bucket of shape (op by op under a position bias), in {precision}"
     if obstacle := ops.interception() or native_plan(plan, plan.frozen.precision).obstacle:
         return f"op by op, in {precision}, because {obstacle}"
     return f"one native call, in {precision}"
