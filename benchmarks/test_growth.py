@@ -25,7 +25,7 @@ from vitfast.io import write_tsv
 
 ROWS, PER_PICTURE = 5000, 10  # of texts and questions at the smaller size, and how many are of one picture
 SLACK = 20  # MB, by which two runs' allocators may differ
-MOST_TIME = 12  # for ten times the work, with a fifth for the noise of a single run
+MOST_TIME = 10  # for ten times the work
 
 STEP = "--steps 1 --batch-size 4 --out OUT"
 OSCAR = "--model start --from-scratch --max-img-seq-length 2"
