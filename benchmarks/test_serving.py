@@ -16,7 +16,17 @@ import vitfast
 from benchmarks import samples
 from benchmarks.peers import exported, onnx_runtime_forms, openvino_form
 from benchmarks.race import Entry
-from benchmarks.rows import BF16, F32, cpu, gpu, inference, skip_emulated_bf16, twin_of, whole_flops
+from benchmarks.rows import (
+    BF16,
+    F32,
+    cpu,
+    encoder_flops,
+    gpu,
+    inference,
+    skip_emulated_bf16,
+    twin_of,
+    whole_flops,
+)
 from tests.support.families import build
 
 MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
@@ -33,7 +43,9 @@ def real(tiny):
 
 @functools.lru_cache(maxsize=1)
 def minilm():
-    return transformers.AutoModel.from_pretrained(MINILM), transformers.AutoTokenizer.from_pretrained(MINILM)
+    """Without the pooler, which the published ONNX files lack too."""
+    model = transformers.AutoModel.from_pretrained(MINILM, add_pooling_layer=False)
+    return model, transformers.AutoTokenizer.from_pretrained(MINILM)
 
 
 def agreeing(ours, peers, precision):
@@ -56,7 +68,8 @@ def agreeing(ours, peers, precision):
     ],
 )
 def test_minilm(race, real, precision, batch, length, reach):
-    skip_emulated_bf16(BF16 if precision == "bfloat16" else F32, "cpu", False)
+    dtype = getattr(torch, precision or "float32")
+    skip_emulated_bf16(dtype, "cpu", False)
     original, tokenizer = minilm()
     texts = [" ".join(samples.texts(20 + row)[row:]) for row in range(batch)]
     inputs = dict(tokenizer(texts, truncation=True, max_length=length, return_tensors="pt"))
@@ -74,9 +87,8 @@ def test_minilm(race, real, precision, batch, length, reach):
         check=agreeing(ours, peers, precision),
         reach=reach,
         headline=name.replace(",", ", frozen,", 1) if (batch, length) == (1, 128) else None,
-        flops=None
-        if precision == "int8"
-        else (whole_flops(original.config, batch, length), BF16 if precision else F32),
+        flops=(whole_flops(original.config, batch, length), dtype),
+        traffic=dtype.itemsize * sum(weight.numel() for weight in original.encoder.parameters()),
     )
 
 
@@ -107,9 +119,11 @@ def test_against_an_export(race, real, tmp_path, name, batch, precision, reach):
         path, inputs, bool(precision)
     )
     ours = inference(vitfast.freeze(original, precision=precision), inputs)
+    flops = (encoder_flops(original.config, [197] * batch), BF16 if precision else F32) if reach else None
     race(
         *(f"{name}, batch {batch}, {PRECISIONS[precision]}", ours, peers),
         check=agreeing(ours, peers, precision),
+        flops=flops,
         reach=1.25 if reach and precision else reach,
         headline="ViT-B/16, frozen, batch 1, float32" if reach and batch == 1 and not precision else None,
     )

@@ -4,9 +4,14 @@
 // so the one work buffer does not grow with the batch. Within a pass, threads form crews. A crew owns a run
 // of rows, and its members share the columns of each product; only attention makes crews wait for each other.
 // With many rows each thread is a crew of its own, and with few all are one crew.
+//
+// With many sequences, threads never meet: each takes the next small pass when it is free, so a slow core
+// holds no other up.
 #include "cpu/encoder.h"
 
+#include "cpu/encoder_passes.h"
 #include "cpu/layer_norm.h"
+#include "cpu/parallel.h"
 #include "cpu/product.h"
 #include "cpu/quantize.h"
 #include "cpu/shares.h"
@@ -14,80 +19,12 @@
 namespace vitfast::VITFAST_ISA {
 namespace {
 
-constexpr int64_t kPassRows = 128;  // for each thread
-constexpr int64_t kCrewRows = 48;   // with fewer, a crew would wait for the weights, all of which it reads
+constexpr int64_t kCrewRows = 48;  // with fewer, a crew would wait for the weights, all of which it reads
 
 // A crew would also lay out all of a plain weight, so then there is only one.
 int64_t crew_rows(const Encoder& encoder) {
   return encoder.layers[0].query.weight.is_packed() ? kCrewRows : INT64_MAX;
 }
-
-struct Pass {
-  Range sequences, tokens, results;
-};
-
-std::vector<Pass> passes_of(const Batch& batch, int threads) {
-  const int32_t* offsets = batch.offsets.as<int32_t>();
-  const int32_t* results = batch.chosen ? batch.chosen_offsets.as<int32_t>() : offsets;
-  const int64_t sequences = batch.offsets.size[0] - 1, total = offsets[sequences];
-  std::vector<Pass> passes;
-  for (int64_t first = 0, end = 0; offsets[first] < total; first = end) {
-    const int64_t left = total - offsets[first];
-    const int64_t wanted = left / std::max<int64_t>(1, left / (kPassRows * threads));
-    while (offsets[end] - offsets[first] < wanted) ++end;
-    passes.push_back({{first, end}, {offsets[first], offsets[end]}, {results[first], results[end]}});
-  }
-  return passes;
-}
-
-// The work buffer. Each matrix has a row for each token of a pass.
-struct Buffers {
-  Matrix stream;   // the residual stream
-  Matrix picked;   // its chosen rows
-  Matrix narrow;   // a norm's result, then attention's
-  Matrix wide;     // queries, keys and values side by side, then the MLP's hidden values
-  Matrix rounded;  // the next product's input, in bf16 or int8
-  Matrix scales;   // its scales, all in one row
-  int64_t widest;
-
-  Buffers(const Encoder& encoder, const Batch& batch, std::span<const Pass> passes) {
-    int64_t rows = 0, picked_rows = 0, attended = batch.tokens.size[1];
-    for (const Pass& pass : passes) {
-      rows = std::max({rows, pass.tokens.size(), pass.results.size()});
-      if (batch.chosen) picked_rows = std::max(picked_rows, pass.results.size());
-    }
-    widest = attended;
-    for (const Layer& layer : encoder.layers) {
-      attended = std::max(attended, layer.query.features);
-      widest = std::max({widest, 3 * layer.query.features, layer.expand.features});
-    }
-    widest = round_up(widest, kRotation);
-
-    const struct {
-      Matrix& matrix;
-      int64_t rows, columns;
-    } layout[] = {{stream, rows, batch.tokens.size[1]},
-                  {picked, picked_rows, batch.tokens.size[1]},
-                  {narrow, rows, attended},
-                  {wide, rows, widest},
-                  {rounded, rows, widest / 2},
-                  {scales, 1, rows}};
-    int64_t size = 0;
-    for (const auto& part : layout) size += part.rows * Scratch::padded(part.columns);
-    float* memory = reserve(size);
-    for (const auto& part : layout) {
-      part.matrix = {memory, Scratch::padded(part.columns)};
-      memory += part.rows * part.matrix.stride;
-    }
-  }
-
-  // Each calling thread keeps its memory, since new pages would cost a short call a fifth of its time.
-  static float* reserve(int64_t size) {
-    static thread_local std::optional<Scratch> memory;
-    if (!memory || memory->stride < size) memory.emplace(1, size);
-    return memory->data;
-  }
-};
 
 // (1, heads, rows, head width), as attention takes packed tokens.
 View heads_of(float* data, int64_t heads, int64_t head_stride, int64_t row_stride, int64_t head_width) {
@@ -400,7 +337,16 @@ using namespace VITFAST_ISA;
 
 template <>
 void encode<kIsa>(const Encoder& encoder, const Batch& batch, int threads) {
-  const std::vector<Pass> passes = passes_of(batch, threads);
+  if (has_many_sequences(batch, threads)) {
+    const std::vector<Pass> passes = passes_of(batch, kPassRows, true);
+    return parallel_for(threads, passes.size(), [&](int64_t index) {
+      const Buffers buffers(encoder, batch, {&passes[index], 1});
+      Team alone(1);
+      Runner(encoder, batch, buffers, alone, {0, 1}).run(passes[index]);
+    });
+  }
+
+  const std::vector<Pass> passes = passes_of(batch, kPassRows * threads, false);
   const Buffers buffers(encoder, batch, passes);
   const auto walk = [&](Team& team, Share thread) {
     Runner runner(encoder, batch, buffers, team, thread);

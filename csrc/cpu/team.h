@@ -29,6 +29,8 @@ struct Share {
 
 class Team {
  public:
+  explicit Team(int threads) : barriers_(threads + 1) {}
+
   // Calls `body(team, share)` on each thread that OpenMP grants. If one throws, the others leave at their
   // next barrier, and the exception is rethrown on the calling thread.
   template <class Body>
@@ -74,8 +76,6 @@ class Team {
     std::atomic<int64_t> arrived = 0;
     std::atomic<uint32_t> round = 0;
   };
-
-  explicit Team(int threads) : barriers_(threads + 1) {}
 
   std::vector<Barrier> barriers_;
   std::atomic<bool> failed_ = false;

@@ -146,6 +146,20 @@ def test_plain_weights_give_what_packed_ones_do(cpu, monkeypatch, precisions):
     torch.testing.assert_close(*map(encoded, precisions), atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("precision", ops.PRECISIONS)
+def test_many_sequences_give_the_bits_that_one_thread_does(monkeypatch, precision):
+    lengths = torch.randint(40, (90,)).tolist()
+    offsets, tokens = offsets_of(lengths), torch.randn(sum(lengths), 64)
+    chosen = offsets[:-1][torch.tensor(lengths) > 0].long(), offsets_of([min(n, 1) for n in lengths])
+    encoder, mask = ops.NativeEncoder([make_layer(precision=precision)] * 2, None), torch.randn(90, 1, 1, 40)
+
+    def results(threads):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        return encoder(tokens, offsets, [mask] * 2), encoder(tokens, offsets, None, chosen)
+
+    torch.testing.assert_close(results(3), results(1), atol=0, rtol=0)
+
+
 @given(data=st.data())
 def test_any_encoder_on_any_batch(cpu, monkeypatch, data):
     def one_of(*values):
