@@ -7,6 +7,8 @@
 //
 // Threads share out rows and strips, never the summed dimension, so a row's result depends neither on their
 // number nor on the other rows.
+#include <bit>
+
 #include "cpu/linear_epilogue.h"
 #include "cpu/parallel.h"
 #include "cpu/product.h"
@@ -244,8 +246,11 @@ class Product {
 void multiply_together(const Linear& problem, int threads) {
   constexpr int64_t kWorkPerShare = 1 << 19;  // waking a thread is worth about this many multiply-adds
   const int64_t work = (problem.x.size[0] + 16) * problem.x.size[1] * problem.out.size[1];
-  const int64_t shares = std::clamp<int64_t>(work / kWorkPerShare, 1, threads);
+  int64_t shares = std::clamp<int64_t>(work / kWorkPerShare, 1, threads);
   if (shares == 1) return multiply_share(problem, {0, 1});
+  // Shares of half a panel cost no more, and let a fast core take over from a slow one.
+  const uint64_t halves = problem.x.size[0] * problem.out.size[1] / (kPanelSums / 2);
+  shares *= std::bit_floor(std::clamp<uint64_t>(halves / shares, 1, 8));
   parallel_for(threads, shares, [&](int64_t index) { multiply_share(problem, {index, shares}); });
 }
 
