@@ -1,4 +1,4 @@
-"""Rewrites the tables and plots of docs/performance.md, and the README's headline, from the results files."""
+"""Rewrites the figures in docs/performance.md, docs/precision.md and the README from the results files."""
 
 import re
 from pathlib import Path
@@ -22,6 +22,16 @@ COLUMNS = [
     *("Target", "Share of floor", "Peak MB, vitfast / peer"),
 ]
 FIGURE_COLUMNS = ["Figure", "vitfast", "Peers", "Target"]
+# Each line of the table of precisions, and the name of its record with a place for the precision.
+BY_PRECISION = {
+    "all-MiniLM-L6-v2, 1 text of 16 tokens": "all-MiniLM-L6-v2, 1 x 16, {short}",
+    "1 text of 128 tokens": "all-MiniLM-L6-v2, 1 x 128, {short}",
+    "32 texts of 64 tokens": "all-MiniLM-L6-v2, 32 x 64, {short}",
+    "Mean cosine with float32, over 256 texts": "all-MiniLM-L6-v2, {long}: mean cosine of 256 mean-pooled texts",
+    "Least cosine": "all-MiniLM-L6-v2, {long}: least cosine of 256 mean-pooled texts",
+    "ViT-B/16: float32's top label, of 100 crops": "vit-base-patch16-224, {long}: the same top label, of 100",
+}
+PRECISIONS = {"float32": "float32", "bfloat16": "bf16", "int8": "int8"}
 
 
 def times(ratio: float) -> str:
@@ -77,6 +87,17 @@ def headline(results: Results, picture: str) -> list[str]:
     ]
 
 
+def precisions(results: Results) -> list[str]:
+    shown = {name: duration(row["ms"]["vitfast"]) for name, row in results["rows"].items()}
+    shown |= {name: quantity(one["value"], one["unit"]) for name, one in results.get("figures", {}).items()}
+    lines = [
+        [label, *(shown.get(name.format(long=long, short=short), "") for long, short in PRECISIONS.items())]
+        for label, name in BY_PRECISION.items()
+    ]
+    lines = [line for line in lines if any(line[1:])]
+    return [f"{results['hardware']}:", table(["", *PRECISIONS], lines)] if lines else []
+
+
 def plot(rows: dict[str, Row], path: Path, with_targets: bool) -> None:
     import matplotlib
     from matplotlib.figure import Figure
@@ -115,7 +136,7 @@ def rewrite(page: Path, parts: list[str]) -> None:
 
 
 def main(root: Path = ROOT) -> None:
-    sections, headlines = [], []
+    sections, headlines, choices = [], [], []
     for file in sorted((root / "benchmarks" / "results").glob("*.json")):
         results = read(file)
         targeted = {f"{row['group']}: {name}": row for name, row in results["rows"].items() if row["reach"]}
@@ -123,10 +144,12 @@ def main(root: Path = ROOT) -> None:
             plot(targeted, root / "docs" / f"{file.stem}.svg", with_targets=True)
         if results["rows"] or results["figures"]:
             sections += section(results, f"{file.stem}.svg" if targeted else None)
+        choices += precisions(results)
         if rows := headline_rows(results):
             plot(rows, root / (picture := f"docs/{file.stem}-headline.svg"), with_targets=False)
             headlines += headline(results, picture)
     rewrite(root / "docs" / "performance.md", sections)
+    rewrite(root / "docs" / "precision.md", choices)
     rewrite(root / "README.md", headlines)
 
 

@@ -110,18 +110,20 @@ def test_report_shows_headlines_won_or_lost_beside_old_rows(track, run, tmp_path
     monkeypatch.setattr(report, "plot", lambda *arguments, **options: None)
     for folder in ("docs", "benchmarks/results"):
         (tmp_path / folder).mkdir(parents=True)
-    for page in ("README.md", "docs/performance.md"):
+    for page in ("README.md", "docs/performance.md", "docs/precision.md"):
         (tmp_path / page).write_text("<!-- benchmarks.report -->\n<!-- end of benchmarks.report -->\n")
     run.recorder.path = Path(shutil.copy(VERSION_1, tmp_path / "benchmarks/results"))
     entries = [Entry("won", track.runner("a", 0.1)), Entry("lost", track.runner("b", 0.4), headline="Family")]
     run.together(entries, {"peer": track.runner("peer", 0.2)})
     run.recorder("growth", 60, "MB", peers={"peer": 70}, at_most=50)
+    run.recorder("all-MiniLM-L6-v2, int8: least cosine of 256 mean-pooled texts", 0.999876)
     shutil.copy(VERSION_1, tmp_path / "benchmarks/results/old.json")
     report.main(tmp_path)
 
     readme, page = ((tmp_path / name).read_text() for name in ("README.md", "docs/performance.md"))
     assert "| Family | 400 ms | peer: 200 ms | **0.5x** |" in readme
     assert "**2x**" not in readme
+    assert "| Least cosine |  |  | 0.999876 |" in (tmp_path / "docs/precision.md").read_text()
     assert "| growth | **60 MB** | peer: 70 MB | at most 50 MB, missed |" in page
     assert all(page.count(f"| {name} |") == 2 for name in json.loads(VERSION_1.read_text())["rows"])
     assert "| SDPA: 22.5 ms | **1.55x** |  | 2x, missed | 60% | 3.4 / 4.8 |" in page
