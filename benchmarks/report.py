@@ -24,14 +24,15 @@ COLUMNS = [
 FIGURE_COLUMNS = ["Figure", "vitfast", "Peers", "Target"]
 # Each line of the table of precisions, and the name of its record with a place for the precision.
 BY_PRECISION = {
-    "all-MiniLM-L6-v2, 1 text of 16 tokens": "all-MiniLM-L6-v2, 1 x 16, {short}",
-    "1 text of 128 tokens": "all-MiniLM-L6-v2, 1 x 128, {short}",
-    "32 texts of 64 tokens": "all-MiniLM-L6-v2, 32 x 64, {short}",
-    "Mean cosine with float32, over 256 texts": "all-MiniLM-L6-v2, {long}: mean cosine of 256 mean-pooled texts",
-    "Least cosine": "all-MiniLM-L6-v2, {long}: least cosine of 256 mean-pooled texts",
-    "ViT-B/16: float32's top label, of 100 crops": "vit-base-patch16-224, {long}: the same top label, of 100",
+    "Speed of all-MiniLM-L6-v2, 128 tokens": "all-MiniLM-L6-v2, batch 1, {short} beside float32",
+    "Speed of BERT-base, 128 tokens": "BERT-base, batch 1, {short} beside float32",
+    "Speed of ViT-B/16, one picture": "ViT-B/16, batch 1, {short} beside float32",
+    "Speed of one OSCAR+ caption": "A caption, frozen, {short} beside float32",
+    "all-MiniLM-L6-v2: mean cosine": "all-MiniLM-L6-v2, {long}: mean cosine of 256 mean-pooled texts",
+    "all-MiniLM-L6-v2: least cosine": "all-MiniLM-L6-v2, {long}: least cosine of 256 mean-pooled texts",
+    "ViT-B/16: same top label": "vit-base-patch16-224, {long}: the same top label, of 100",
 }
-PRECISIONS = {"float32": "float32", "bfloat16": "bf16", "int8": "int8"}
+PRECISIONS = {"bfloat16": "bf16", "int8": "int8"}
 
 
 def times(ratio: float) -> str:
@@ -88,14 +89,14 @@ def headline(results: Results, picture: str) -> list[str]:
 
 
 def precisions(results: Results) -> list[str]:
-    shown = {name: duration(row["ms"]["vitfast"]) for name, row in results["rows"].items()}
+    shown = {name: f"{times(row['ratio'])}x" for name, row in results["rows"].items()}
     shown |= {name: quantity(one["value"], one["unit"]) for name, one in results.get("figures", {}).items()}
     lines = [
         [label, *(shown.get(name.format(long=long, short=short), "") for long, short in PRECISIONS.items())]
         for label, name in BY_PRECISION.items()
     ]
     lines = [line for line in lines if any(line[1:])]
-    return [f"{results['hardware']}:", table(["", *PRECISIONS], lines)] if lines else []
+    return [f"{results['hardware']}:", table(["Beside float32", *PRECISIONS], lines)] if lines else []
 
 
 def plot(rows: dict[str, Row], path: Path, with_targets: bool) -> None:

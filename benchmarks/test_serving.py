@@ -130,9 +130,13 @@ def test_against_an_export(race, real, tmp_path, name, batch, precision, reach):
 
 
 @pytest.mark.cpu_row
-@pytest.mark.parametrize("name", ["ViT-B/16", "BERT-base"])
+@pytest.mark.parametrize("name", ["ViT-B/16", "BERT-base", "all-MiniLM-L6-v2"])
 def test_precisions(race, real, name):
-    original, inputs = random_model(name, 1)
+    original, inputs = (
+        (minilm()[0], {"input_ids": torch.randint(30000, (1, 128))})
+        if name in MINILM
+        else random_model(name, 1)
+    )
     works = {
         text: inference(vitfast.freeze(twin_of(original), precision=each), inputs)
         for each, text in PRECISIONS.items()

@@ -123,7 +123,7 @@ def test_report_shows_headlines_won_or_lost_beside_old_rows(track, run, tmp_path
     readme, page = ((tmp_path / name).read_text() for name in ("README.md", "docs/performance.md"))
     assert "| Family | 400 ms | peer: 200 ms | **0.5x** |" in readme
     assert "**2x**" not in readme
-    assert "| Least cosine |  |  | 0.999876 |" in (tmp_path / "docs/precision.md").read_text()
+    assert "least cosine |  | 0.999876 |" in (tmp_path / "docs/precision.md").read_text()
     assert "| growth | **60 MB** | peer: 70 MB | at most 50 MB, missed |" in page
     assert all(page.count(f"| {name} |") == 2 for name in json.loads(VERSION_1.read_text())["rows"])
     assert "| SDPA: 22.5 ms | **1.55x** |  | 2x, missed | 60% | 3.4 / 4.8 |" in page
