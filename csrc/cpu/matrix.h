@@ -32,7 +32,7 @@ class Scratch : public Matrix {
  public:
   Scratch(int64_t rows, int64_t columns) : Matrix{nullptr, padded(columns)} {
     if (rows == 0) return;
-    // Aligned by hand, which takes a third of the time that the allocator does.
+    // Aligned by hand, since the aligned allocator was a large part of a small call.
     storage_.reset(
         new char[(rows > 1 ? round_up(rows, kLanes) : rows) * stride * sizeof(float) + kCacheLine - 1]);
     data =

@@ -13,7 +13,7 @@ from vitfast import ops
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_SAMPLES = 8  # values of each tensor that are compared at every call
+_SAMPLES = 8  # values of each matrix that are compared at every call
 _version = attrgetter("_version")
 
 
