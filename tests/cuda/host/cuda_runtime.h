@@ -31,15 +31,25 @@ inline thread_local dim3 threadIdx, blockIdx;
 
 namespace host {
 
-// ThreadSanitizer misses races behind std::barrier that it finds behind this one.
+// ThreadSanitizer misses races behind std::barrier that it finds behind pthread's. Two take turns: with one,
+// a thread that wakes late seems ordered after all that a fast thread did before it came to the barrier
+// again.
 class Barrier {
  public:
-  explicit Barrier(unsigned threads) { pthread_barrier_init(&barrier_, nullptr, threads); }
-  ~Barrier() { pthread_barrier_destroy(&barrier_); }
-  void wait() { pthread_barrier_wait(&barrier_); }
+  explicit Barrier(unsigned threads) : threads_(threads) {
+    for (auto& barrier : barriers_) pthread_barrier_init(&barrier, nullptr, threads);
+  }
+  ~Barrier() {
+    for (auto& barrier : barriers_) pthread_barrier_destroy(&barrier);
+  }
+  void wait() {
+    pthread_barrier_wait(&barriers_[arrivals_.fetch_add(1, std::memory_order_relaxed) / threads_ % 2]);
+  }
 
  private:
-  pthread_barrier_t barrier_;
+  const unsigned threads_;
+  std::atomic<uint64_t> arrivals_ = 0;
+  pthread_barrier_t barriers_[2];
 };
 
 struct Warp {
