@@ -1,10 +1,11 @@
 import struct
+import zlib
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from vitfast.io import find_images, open_image, upright_rgb
+from vitfast.io import UnknownWhiteError, find_images, open_image, upright_rgb
 
 GREYS = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 PICTURE = Image.fromarray(GREYS).convert("RGB")
@@ -17,11 +18,7 @@ PICTURE = Image.fromarray(GREYS).convert("RGB")
         (PICTURE.quantize(), "gif"),
         (PICTURE.convert("CMYK"), "tif"),
         (Image.fromarray(GREYS.astype(np.uint16) * 257), "png"),
-        (Image.fromarray(GREYS.astype(np.uint16)), "png"),
-        (Image.fromarray((GREYS * (4095 / 255)).astype(np.uint16)), "tif"),
-        (Image.fromarray(GREYS.astype(np.int32)), "tif"),
-        (Image.fromarray(GREYS.astype(np.float32)), "tif"),
-        (Image.fromarray(GREYS.astype(np.float32) / 255), "tif"),
+        (Image.fromarray(GREYS.astype(np.uint16) * 257), "tif"),
         (Image.fromarray(np.dstack([0 * GREYS, 255 - GREYS])), "png"),  # black ink on nothing
         (Image.fromarray(np.dstack([0 * GREYS + 255, GREYS])), "png"),  # white ink
     ],
@@ -36,14 +33,64 @@ def test_no_mode_turns_black(mode):
     image = Image.new(mode, (2, 2), (200,) * Image.getmodebands(mode) if mode[0] not in "IF" else 200)
     if mode[0] == "P":
         image.putpalette(bytes(range(256)) * 3)
-    assert np.mean(upright_rgb(image)) > 10
+    assert np.mean(upright_rgb(image, white=255)) > 10
 
 
-@pytest.mark.parametrize("values", [[-1, 1], [0, 1.5], [0, 1e9], [0, np.nan], [0, 1e-4]])
-def test_floats_of_no_known_scale_are_refused(values, tmp_path):
-    Image.fromarray(np.float32([values])).save(tmp_path / "a.tif")
-    with pytest.raises(ValueError, match=r"a\.tif.*what is white"):
-        open_image(tmp_path / "a.tif")
+@pytest.mark.parametrize(
+    ("dtype", "white", "suffix"),
+    [
+        (np.uint16, 255, "png"),
+        (np.uint16, 4095, "tif"),
+        (np.uint16, 4095, "pgm"),
+        (np.int32, 255, "tif"),
+        (np.float32, 255, "tif"),
+        (np.float32, 1, "tif"),
+    ],
+)
+def test_a_white_that_the_file_leaves_open_must_be_given(dtype, white, suffix, tmp_path):
+    Image.fromarray((GREYS * (white / 255)).astype(dtype)).save(path := tmp_path / f"a.{suffix}")
+    with pytest.raises(UnknownWhiteError, match=rf"a\.{suffix}.*what is white with --white"):
+        open_image(path)
+    assert np.array_equal(open_image(path, white), PICTURE)
+
+
+@pytest.mark.parametrize(("white", "grey"), [(None, 8), (4095, 128)])
+def test_the_brightest_value_does_not_change_the_others(white, grey):
+    for brightest in (4096, 20000, 65535):
+        assert upright_rgb(Image.fromarray(np.uint16([[2056, brightest]])), white).getpixel((0, 0))[0] == grey
+
+
+def test_a_stated_white_counts(tmp_path):
+    (path := tmp_path / "a.pgm").write_bytes(b"P5 2 1 1023\n" + np.array([0, 50], ">u2").tobytes())
+    assert open_image(path).getpixel((1, 0)) == open_image(path, 4095).getpixel((1, 0)) == (12, 12, 12)
+    assert np.array_equal(upright_rgb(PICTURE, 4095), PICTURE)
+
+
+def test_twelve_bits_of_colour_in_sixteen_are_refused(tmp_path):
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0)
+    pixels = b"IDAT" + zlib.compress(struct.pack(">B3H", 0, 4095, 2048, 0))
+    (path := tmp_path / "a.png").write_bytes(
+        b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, [header, pixels, b"IEND"]))
+    )
+    for white in (None, 4095):
+        with pytest.raises(UnknownWhiteError, match="save it in 8 bits"):
+            open_image(path, white)
+    assert open_image(path, 65535).getpixel((0, 0)) == (15, 8, 0)
+
+
+def test_a_value_that_is_not_finite_is_refused(tmp_path):
+    Image.fromarray(np.float32([[0, np.nan]])).save(tmp_path / "a.tif")
+    with pytest.raises(ValueError, match=r"a\.tif.*not finite"):
+        open_image(tmp_path / "a.tif", 1)
+
+
+def test_an_uncompressed_grey_tiff_is_turned_whole(tmp_path):
+    (exif := Image.Exif())[0x0112] = 6
+    Image.fromarray(GREYS).save(path := tmp_path / "a.tif", exif=exif)
+    assert np.array_equal(np.asarray(open_image(path))[..., 0], np.rot90(GREYS, -1))
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif"])
@@ -93,7 +140,8 @@ def test_an_unreadable_or_huge_file_is_named(contents, tmp_path):
 
 
 def test_stray_files_in_a_folder_are_passed_over(tmp_path):
-    for name in ("b.JPG", "deep/a.png", "._b.JPG", ".cache/c.png", "Thumbs.db", "notes.txt", "x.png/y.txt"):
+    litter = ("._b.JPG", ".cache/c.png", "@eaDir/b.jpg", "#recycle/d.png", "Thumbs.db", "x.png/y.txt")
+    for name in ("b.JPG", "deep/a.png", *litter):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert find_images([tmp_path]) == [tmp_path / "b.JPG", tmp_path / "deep/a.png"]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vitfast.io import COUNT
+from vitfast.io import COUNT, WHITE
 
 positive = COUNT
 
@@ -22,6 +22,11 @@ def precision_from(args: argparse.Namespace) -> str | None:
     if precision == "float32" and args.dtype != torch.float32:
         raise ValueError(f"--precision float32 contradicts --dtype {str(args.dtype).removeprefix('torch.')}")
     return None if precision == "float32" else precision
+
+
+def add_white_option(parser: argparse._ActionsContainer) -> None:
+    text = "the value of white in pictures of 16 bits or more, such as 4095 (default: as their depth says)"
+    parser.add_argument("--white", type=WHITE, metavar="X", help=text)
 
 
 def add_fields_option(parser: Any) -> None:

@@ -1,8 +1,8 @@
 """Reading users' files and writing ours. The names here are for the rest of vitfast."""
 
-from vitfast.io._checkpoints import STAGE_PREFIX, check_source, load_complete, loading, staged_folder
-from vitfast.io._folders import files_in
-from vitfast.io._images import find_images, open_image, pictures_in, upright_rgb
+from vitfast.io._checkpoints import check_source, load_complete, loading
+from vitfast.io._folders import files_in, is_hidden
+from vitfast.io._images import WHITE, UnknownWhiteError, find_images, open_image, pictures_in, upright_rgb
 from vitfast.io._json import holds_list, json_items
 from vitfast.io._limits import (
     BATCH,
@@ -32,5 +32,6 @@ from vitfast.io._text import (
     write_json,
 )
 from vitfast.io._tsv import TsvFile, tsv_line, write_tsv
+from vitfast.io._writing import MODEL_FILES, STAGE_PREFIX, check_vacant, result_file, staged_folder
 
 __all__: list[str] = []

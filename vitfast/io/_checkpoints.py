@@ -1,37 +1,9 @@
-"""Checkpoints: written whole or not at all, and refused for inference if they leave weights random."""
+"""Checkpoints: named when they are damaged, and refused for inference if they leave weights random."""
 
 import os
-import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
-
-from safetensors import SafetensorError
-
-STAGE_PREFIX = ".writing-"
-
-_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-
-
-@contextmanager
-def staged_folder(folder: str | os.PathLike[str]) -> Iterator[Path]:
-    """A place to write files, which move into `folder` only once all of them are written."""
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=STAGE_PREFIX, dir=folder) as stage:
-        try:
-            yield Path(stage)
-        except SafetensorError as error:  # its form of a full disk
-            raise OSError(f"{folder}: {error}") from error
-        written = {path.name for path in Path(stage).iterdir()}
-        for name in written:
-            os.replace(Path(stage, name), folder / name)
-    if any(map(_WEIGHT_FILE.fullmatch, written)):  # weights that were sharded otherwise would shadow these
-        for path in folder.iterdir():
-            if _WEIGHT_FILE.fullmatch(path.name) and path.name not in written:
-                path.unlink()
 
 
 def check_source(name: str | os.PathLike[str]) -> None:

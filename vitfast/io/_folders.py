@@ -6,6 +6,15 @@ from collections import deque
 from collections.abc import Container
 from pathlib import Path
 
+_LITTER = {  # folders in which a NAS, an archiver or a system keeps thumbnails, copies and deleted files
+    *("@eadir", "@recycle", "@recently-snapshot", "#recycle", "#snapshot", "__macosx"),
+    *("$recycle.bin", "system volume information", "lost+found"),
+}
+
+
+def is_hidden(name: str) -> bool:
+    return name[0] == "." or name.lower() in _LITTER
+
 
 def files_in(folder: str | os.PathLike[str], suffixes: Container[str]) -> list[str]:
     """The files that are not hidden, in order of name. A linked folder is followed, unless it leads back.
@@ -32,7 +41,7 @@ def files_in(folder: str | os.PathLike[str], suffixes: Container[str]) -> list[s
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
     try:
-        return sorted((entry for entry in os.scandir(folder) if entry.name[0] != "."), key=os.fspath)
+        return sorted((entry for entry in os.scandir(folder) if not is_hidden(entry.name)), key=os.fspath)
     except PermissionError:
         warnings.warn(f"{folder} is passed over: it may not be read", stacklevel=3)
         return []

@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vitfast.io._checkpoints import staged_folder
 from vitfast.io._json import numbered_items
 from vitfast.io._text import open_text, parse_json, read_lines, whole_characters
+from vitfast.io._writing import result_file
 
 _SEPARATORS = "\t,;|"
 _HEADER_WITHIN = 20  # lines; a title or notes may come first
@@ -69,11 +69,7 @@ def write_csv(path: str | os.PathLike[str], rows: Iterable[Iterable[object]], se
     def inert(cell: object) -> object:
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
 
-    path = Path(path)
-    with (
-        staged_folder(path.parent) as stage,
-        open(stage / path.name, "w", encoding="utf-8", errors="replace", newline="") as file,
-    ):
+    with result_file(path) as whole, whole.open("w", encoding="utf-8", errors="replace", newline="") as file:
         csv.writer(file, delimiter=separator, lineterminator="\n").writerows(map(inert, row) for row in rows)
 
 

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from vitfast.io._checkpoints import staged_folder
+from vitfast.io._writing import staged_folder
 
 LONGEST_ROW = 2**28  # bytes; 100 regions take 1 MB
 
