@@ -1,8 +1,16 @@
 """Reading users' files and writing ours. The names here are for the rest of vitfast."""
 
-from vitfast.io._checkpoints import check_source, load_complete, loading
+from vitfast.io._checkpoints import check_finite, check_source, load_complete, loading
 from vitfast.io._folders import files_in, is_hidden
-from vitfast.io._images import WHITE, UnknownWhiteError, find_images, open_image, pictures_in, upright_rgb
+from vitfast.io._images import (
+    WHITE,
+    UnknownWhiteError,
+    decode_image,
+    find_images,
+    open_image,
+    pictures_in,
+    upright_rgb,
+)
 from vitfast.io._json import holds_list, json_items
 from vitfast.io._limits import (
     BATCH,

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
+
 
 def check_source(name: str | os.PathLike[str]) -> None:
     """Refuse a path that is no folder, which transformers would take for a misspelt Hugging Face name."""
@@ -36,3 +38,12 @@ def load_complete(
         listed = ", ".join(missing[:4]) + (f" and {len(missing) - 4} more" if len(missing) > 4 else "")
         raise ValueError(f"{name} is no complete {model_class.__name__}: it would leave {listed} random")
     return model
+
+
+def check_finite(scores: Tensor, source: object) -> Tensor:
+    """The largest of NaNs is the first, which would pass for an answer. `source` names the model's input."""
+    if not scores.isfinite().all():
+        raise ValueError(
+            f"{source}: the model's output is not finite. Its weights are damaged, or overflow this --dtype"
+        )
+    return scores

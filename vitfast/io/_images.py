@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -54,19 +55,28 @@ def pictures_in(folder: str | os.PathLike[str]) -> list[str]:
 
 
 def open_image(path: str | os.PathLike[str], white: float | None = None) -> Image.Image:
-    """A picture as `upright_rgb` gives it. Pillow refuses one past its pixel limit before decoding it."""
+    """A picture as `upright_rgb` gives it."""
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that is turned.
-        with open(path, "rb") as file, Image.open(file) as stored:
+        with open(path, "rb") as file:
+            return decode_image(file, path, white)
+    except OSError as error:
+        raise ValueError(f"{path}: not a readable picture ({error.strerror})") from error
+
+
+def decode_image(file: BinaryIO, name: object, white: float | None = None) -> Image.Image:
+    """`name` is for messages. Pillow refuses a picture past its pixel limit before decoding it."""
+    try:
+        with Image.open(file) as stored:
             return upright_rgb(stored, white)
     except MemoryError:
         raise
     except UnknownWhiteError as error:
-        raise UnknownWhiteError(f"{path}: {error}") from None
+        raise UnknownWhiteError(f"{name}: {error}") from None
     except UnidentifiedImageError as error:
-        raise ValueError(f"{path}: not a readable picture (its format is unknown)") from error
+        raise ValueError(f"{name}: not a readable picture (its format is unknown)") from error
     except Exception as error:  # on a damaged file, Pillow's decoders raise errors of a dozen kinds
-        raise ValueError(f"{path}: not a readable picture ({error})") from error
+        raise ValueError(f"{name}: not a readable picture ({error})") from error
 
 
 def upright_rgb(image: Image.Image, white: float | None = None) -> Image.Image:
