@@ -151,7 +151,8 @@ def ninja_file(library: Path, cuda: Cuda | None) -> str:
     objects: dict[str, tuple[Path, str]] = {}
 
     def add(folder: str, sources: str, command: str) -> None:
-        objects.update({f"{folder}/{path.stem}.o": (path, command) for path in sorted(CSRC.glob(sources))})
+        for path in sorted(CSRC.glob(sources)):
+            objects[f"{folder}/{path.parent.name}_{path.stem}.o"] = path, command
 
     if cuda:
         targets = [
@@ -163,7 +164,7 @@ def ninja_file(library: Path, cuda: Cuda | None) -> str:
     *others, last = sorted(CSRC.glob("bindings/*.cpp"))
     objects["bindings.o"] = last, f"{cxx} {binding_flags} {shlex.join(f'-include{path}' for path in others)}"
     for name, flags in instruction_sets().items():
-        add(name, "cpu/*.cpp", f"{cxx} {kernel_flags} {flags} -DVITFAST_ISA={name}")
+        add(name, "cpu/**/*.cpp", f"{cxx} {kernel_flags} {flags} -DVITFAST_ISA={name}")
 
     lines = [
         "rule compile",

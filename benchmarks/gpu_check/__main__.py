@@ -162,7 +162,7 @@ def _has_passed(stage: Stage, results: Record) -> bool:
 
 @functools.cache
 def _source() -> str:
-    files = sorted([*ROOT.glob("vitfast/**/*.py"), *ROOT.glob("csrc/*/*.*")])
+    files = sorted([*ROOT.glob("vitfast/**/*.py"), *ROOT.glob("csrc/**/*.*")])
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:12]
 
 

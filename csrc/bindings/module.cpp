@@ -12,10 +12,13 @@ namespace py = pybind11;
 
 namespace vitfast {
 
-void bind_encoder_ops(py::module_& module);
+void bind_add_layer_norm(py::module_& module);
+void bind_attention(py::module_& module);
 void bind_gradient_mask(py::module_& module);
 void bind_linear(py::module_& module);
 void bind_nms(py::module_& module);
+void bind_patch_embed(py::module_& module);
+void bind_program(py::module_& module);
 void bind_tensors(py::module_& module);
 
 namespace {
@@ -75,8 +78,11 @@ PYBIND11_MODULE(_C, module) {
   module.attr("cuda_architectures") = py::tuple();
 #endif
 
-  bind_encoder_ops(module);
+  bind_add_layer_norm(module);
+  bind_attention(module);
   bind_gradient_mask(module);
   bind_linear(module);
   bind_nms(module);
+  bind_patch_embed(module);
+  bind_program(module);
 }

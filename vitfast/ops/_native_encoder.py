@@ -1,4 +1,4 @@
-"""A whole encoder in one native call, with no gradient: csrc/cpu/encoder.cpp."""
+"""A whole encoder in one native call, with no gradient: csrc/cpu/engine/encoder.cpp."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, final

@@ -1,4 +1,4 @@
-"""Bias + dropout + residual + LayerNorm on the CPU: csrc/cpu/add_layer_norm.cpp."""
+"""Bias + dropout + residual + LayerNorm on the CPU: csrc/cpu/kernels/add_layer_norm.cpp."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Attention on the CPU: csrc/cpu/attention.cpp."""
+"""Attention on the CPU: csrc/cpu/kernels/attention.cpp."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""How rows are rounded to int8. csrc/cpu/quantize.h does the same to a product's input, bit for bit.
+"""How rows are rounded to int8. csrc/cpu/product/quantize.h does the same to a product's input, bit for bit.
 
 An encoder's activations have a few channels that dwarf the rest. So each run of ROTATION channels first goes
 through a Walsh-Hadamard transform, which spreads an outlier over the run. Inputs and weights get the same

@@ -1,7 +1,7 @@
 """How a packed weight lies in memory: (strips, steps, STRIP_COLUMNS, values in a 32-bit word).
 
 A strip is STRIP_COLUMNS output features, and a step is as many neighbouring input features as fill a word.
-Both are padded with zeros. The kernel (csrc/cpu/linear.cpp) reads a strip from end to end.
+Both are padded with zeros. The kernel (csrc/cpu/product/linear.cpp) reads a strip from end to end.
 """
 
 from typing import NamedTuple

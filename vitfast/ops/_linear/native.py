@@ -1,4 +1,4 @@
-"""The dense product on the CPU: csrc/cpu/linear.cpp."""
+"""The dense product on the CPU: csrc/cpu/product/linear.cpp."""
 
 import torch
 from torch import Tensor

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from vitfast.ops._linear import int8
 from vitfast.ops._linear.layout import Operand, unpack
 
-# In the order of `Activation` in csrc/cpu/linear.h.
+# In the order of `Activation` in csrc/cpu/product/linear.h.
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "gelu": F.gelu,

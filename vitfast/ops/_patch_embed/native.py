@@ -1,4 +1,4 @@
-"""Patch embedding on the CPU: csrc/cpu/patch_embed.cpp."""
+"""Patch embedding on the CPU: csrc/cpu/kernels/patch_embed.cpp."""
 
 import torch
 from torch import Tensor

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "cpu/linear.h"
+#include "cpu/product/linear.h"
 
 namespace vitfast {
 

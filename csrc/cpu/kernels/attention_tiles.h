@@ -7,9 +7,9 @@
 
 #include <vector>
 
-#include "cpu/dropout.h"
-#include "cpu/product.h"
-#include "cpu/shares.h"
+#include "cpu/kernels/dropout.h"
+#include "cpu/product/product.h"
+#include "cpu/engine/shares.h"
 
 namespace vitfast::VITFAST_ISA {
 

@@ -1,8 +1,8 @@
 // Activations and their derivatives. Each is a long dependent chain, so several vectors take a step together.
 #pragma once
 
-#include "cpu/linear.h"
-#include "cpu/simd.h"
+#include "cpu/product/linear.h"
+#include "cpu/vector/simd.h"
 
 namespace vitfast::VITFAST_ISA {
 

@@ -9,8 +9,8 @@
 #include <algorithm>
 #include <array>
 
-#include "cpu/linear.h"
-#include "cpu/simd.h"
+#include "cpu/product/linear.h"
+#include "cpu/vector/simd.h"
 
 namespace vitfast::VITFAST_ISA {
 

@@ -7,14 +7,14 @@
 //
 // With many sequences, threads never meet: each takes the next small pass when it is free, so a slow core
 // holds no other up.
-#include "cpu/encoder.h"
+#include "cpu/engine/encoder.h"
 
-#include "cpu/encoder_passes.h"
-#include "cpu/layer_norm.h"
-#include "cpu/parallel.h"
-#include "cpu/product.h"
-#include "cpu/quantize.h"
-#include "cpu/shares.h"
+#include "cpu/engine/encoder_passes.h"
+#include "cpu/kernels/layer_norm.h"
+#include "cpu/engine/parallel.h"
+#include "cpu/product/product.h"
+#include "cpu/product/quantize.h"
+#include "cpu/engine/shares.h"
 
 namespace vitfast::VITFAST_ISA {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <span>
 
-#include "cpu/encoder.h"
-#include "cpu/matrix.h"
-#include "cpu/team.h"
+#include "cpu/engine/encoder.h"
+#include "cpu/vector/matrix.h"
+#include "cpu/engine/team.h"
 
 namespace vitfast::VITFAST_ISA {
 

@@ -2,8 +2,8 @@
 // (attention_tiles.h). Results with a row per query are accumulated transposed, width x kQueryBlock.
 // Forward keeps a running softmax. Backward recomputes each tile from the saved row statistics, and one
 // thread owns a head's dK and dV, so there are no atomics and results do not depend on the thread count.
-#include "cpu/attention_tiles.h"
-#include "cpu/parallel.h"
+#include "cpu/kernels/attention_tiles.h"
+#include "cpu/engine/parallel.h"
 
 namespace vitfast::VITFAST_ISA {
 namespace {

@@ -6,9 +6,9 @@
 #include <numeric>
 #include <optional>
 
-#include "cpu/chunks.h"
-#include "cpu/parallel.h"
-#include "cpu/simd.h"
+#include "cpu/kernels/chunks.h"
+#include "cpu/engine/parallel.h"
+#include "cpu/vector/simd.h"
 #include "gradient_mask.h"
 
 namespace vitfast::VITFAST_ISA {

@@ -3,9 +3,9 @@
 
 #include <span>
 
-#include "cpu/encoder_ops.h"
-#include "cpu/linear.h"
-#include "cpu/team.h"
+#include "cpu/kernels/attention.h"
+#include "cpu/product/linear.h"
+#include "cpu/engine/team.h"
 
 namespace vitfast::VITFAST_ISA {
 

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <memory>
 
-#include "cpu/simd.h"
+#include "cpu/vector/simd.h"
 #include "view.h"
 
 namespace vitfast::VITFAST_ISA {

@@ -1,9 +1,9 @@
 // What happens to a tile of sums while it is still in L1: scales, bias, activation, gate and residual.
 #pragma once
 
-#include "cpu/activations.h"
-#include "cpu/linear_tile.h"
-#include "cpu/matrix.h"
+#include "cpu/vector/activations.h"
+#include "cpu/product/linear_tile.h"
+#include "cpu/vector/matrix.h"
 
 namespace vitfast::VITFAST_ISA {
 

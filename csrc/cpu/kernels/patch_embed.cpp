@@ -3,9 +3,9 @@
 // Forward: the weight is transposed once into strips kTileColumns wide; a task takes a block of patches
 // through every strip and adds bias and position on the way out.
 // Backward: a task owns one block of a gradient and sums over the other dimension, so there are no atomics.
-#include "cpu/encoder_ops.h"
-#include "cpu/parallel.h"
-#include "cpu/product.h"
+#include "cpu/kernels/patch_embed.h"
+#include "cpu/engine/parallel.h"
+#include "cpu/product/product.h"
 
 namespace vitfast::VITFAST_ISA {
 namespace {

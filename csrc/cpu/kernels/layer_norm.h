@@ -1,7 +1,7 @@
 // LayerNorm of one float32 row, which is padded with zeros to whole vectors.
 #pragma once
 
-#include "cpu/matrix.h"
+#include "cpu/vector/matrix.h"
 
 namespace vitfast::VITFAST_ISA {
 

@@ -9,11 +9,11 @@
 // number nor on the other rows.
 #include <bit>
 
-#include "cpu/linear_epilogue.h"
-#include "cpu/parallel.h"
-#include "cpu/product.h"
-#include "cpu/quantize.h"
-#include "cpu/shares.h"
+#include "cpu/product/linear_epilogue.h"
+#include "cpu/engine/parallel.h"
+#include "cpu/product/product.h"
+#include "cpu/product/quantize.h"
+#include "cpu/engine/shares.h"
 
 namespace vitfast::VITFAST_ISA {
 namespace {

@@ -1,8 +1,9 @@
 // Bias + dropout + residual + LayerNorm. A task is a run of rows. Each row is summed once into float32
 // scratch, zero-padded to whole vectors, and every later pass over it stays in L1.
-#include "cpu/dropout.h"
-#include "cpu/layer_norm.h"
-#include "cpu/parallel.h"
+#include "cpu/kernels/add_layer_norm.h"
+#include "cpu/kernels/dropout.h"
+#include "cpu/kernels/layer_norm.h"
+#include "cpu/engine/parallel.h"
 
 namespace vitfast::VITFAST_ISA {
 namespace {

@@ -1,7 +1,7 @@
 // Rows of a head lie kilobytes apart, where the processor's own prefetcher does not follow them.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/vector/simd.h"
 #include "view.h"
 
 namespace vitfast::VITFAST_ISA {

@@ -2,9 +2,9 @@
 // kept so far in the strips near it, a vector at a time; so a quota ends the work, and the boxes after it are
 // never read. Once many are kept, the rest go into a tree, and each kept box strikes out only its neighbours.
 // Problems over the same boxes share one bit matrix of overlaps instead.
-#include "cpu/boxes.h"
-#include "cpu/parallel.h"
-#include "cpu/radix_sort.h"
+#include "cpu/kernels/boxes.h"
+#include "cpu/engine/parallel.h"
+#include "cpu/kernels/radix_sort.h"
 
 namespace vitfast::VITFAST_ISA {
 namespace {

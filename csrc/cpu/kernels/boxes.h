@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include "cpu/parallel.h"
-#include "cpu/simd.h"
+#include "cpu/engine/parallel.h"
+#include "cpu/vector/simd.h"
 #include "nms.h"
 
 namespace vitfast::VITFAST_ISA {

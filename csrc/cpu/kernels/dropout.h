@@ -1,8 +1,8 @@
 // Counter-based dropout. vitfast/ops/_dropout.py defines the mask; this computes the same bits.
 #pragma once
 
-#include "cpu/encoder_ops.h"
-#include "cpu/simd.h"
+#include "cpu/kernels/dropout_rate.h"
+#include "cpu/vector/simd.h"
 
 namespace vitfast::VITFAST_ISA {
 

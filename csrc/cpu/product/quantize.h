@@ -4,8 +4,8 @@
 // over the run. Weights get the same one, so products are unchanged, and one scale then serves a whole row.
 #pragma once
 
-#include "cpu/linear.h"
-#include "cpu/matrix.h"
+#include "cpu/product/linear.h"
+#include "cpu/vector/matrix.h"
 
 namespace vitfast::VITFAST_ISA {
 

@@ -4,8 +4,8 @@
 // a row of B. A word is one float, or two bf16 values that are neighbours along the summed dimension.
 #pragma once
 
-#include "cpu/matrix.h"
-#include "cpu/prefetch.h"
+#include "cpu/vector/matrix.h"
+#include "cpu/vector/prefetch.h"
 
 namespace vitfast::VITFAST_ISA {
 

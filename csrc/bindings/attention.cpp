@@ -1,21 +1,14 @@
-#include "cpu/encoder_ops.h"
+#include "cpu/kernels/attention.h"
 
 #include <algorithm>
-#include <cmath>
-#include <memory>
 
+#include "bindings/row_stats.h"
 #include "bindings/tensor_caster.h"
 
 namespace py = pybind11;
 
 namespace vitfast {
 namespace {
-
-// As `threshold` and `keep_scale` in vitfast/ops/_dropout.py.
-Dropout dropout_of(View seed, double p) {
-  const int64_t dropped = std::min<int64_t>(std::llrint(p * 0x1p32), UINT32_MAX);
-  return {seed, static_cast<int32_t>(dropped + INT32_MIN), p < 1 ? static_cast<float>(1 / (1 - p)) : 0};
-}
 
 // Packed tokens (N,H,D) become one batch entry (1,H,N,D).
 View as_batch(View view) {
@@ -46,19 +39,9 @@ Attention attention_of(View q, View k, View v, View mask, View q_offsets, View k
   return {q, k, as_batch(v), as_batch(out), stats, mask, q_offsets, k_offsets, dropout, causal, scale};
 }
 
-// The kernels always write two statistics a row. With no backward pass to come, they go here.
-std::unique_ptr<float[]> stand_in(View& stats, int64_t rows) {
-  if (stats) return nullptr;
-  std::unique_ptr<float[]> memory(new float[2 * rows]);
-  stats = {reinterpret_cast<char*>(memory.get()), Dtype::float32, 2, {rows, 2}, {2, 1}};
-  return memory;
-}
-
 }  // namespace
 
-void bind_encoder_ops(py::module_& module) {
-  py::class_<PatchEmbed>(module, "PatchEmbed").def(py::init<View, View, int64_t, int64_t>());
-
+void bind_attention(py::module_& module) {
   module.def(
       "attention_forward",
       [](View q, View k, View v, View mask, View q_offsets, View k_offsets, View seed, double dropout_p,
@@ -79,46 +62,6 @@ void bind_encoder_ops(py::module_& module) {
                                                dropout_of(seed, dropout_p), causal, scale, out, stats);
         const AttentionGrads grads{as_batch(grad_out), as_batch(grad_q), as_batch(grad_k), as_batch(grad_v)};
         dispatch([&]<Isa isa> { attention_backward<isa>(problem, grads, threads); });
-      },
-      WithoutGil());
-
-  module.def(
-      "patch_embed_forward",
-      [](const PatchEmbed& problem, View bias, View cls_token, View pos_embed, View out, int threads) {
-        dispatch(
-            [&]<Isa isa> { patch_embed_forward<isa>(problem, bias, cls_token, pos_embed, out, threads); });
-      },
-      WithoutGil());
-  module.def(
-      "patch_embed_backward",
-      [](const PatchEmbed& problem, View grad_patches, View grad_images, View grad_weight, int threads) {
-        dispatch([&]<Isa isa> {
-          patch_embed_backward<isa>(problem, grad_patches, grad_images, grad_weight, threads);
-        });
-      },
-      WithoutGil());
-
-  module.def(
-      "add_layer_norm_forward",
-      [](View x, View x_bias, View residual, View weight, View bias, View seed, double dropout_p, float eps,
-         View out, View sum, View stats, int threads) {
-        const auto memory = stand_in(stats, x.size[0]);
-        const AddLayerNorm problem{sum, weight, stats, dropout_of(seed, dropout_p)};
-        dispatch([&]<Isa isa> {
-          add_layer_norm_forward<isa>(problem, x, x_bias, residual, bias, out, eps, threads);
-        });
-      },
-      WithoutGil());
-  module.def(
-      "add_layer_norm_backward",
-      [](View sum, View stats, View weight, View seed, double dropout_p, View grad_out, View grad_sum,
-         View grad_x, View grad_residual, View partials, int threads) {
-        if (partials.dims == 2) {  // one chunk, whose sums are the gradients themselves
-          partials = {partials.data, partials.dtype, 3, {1, 3, sum.size[1]}, {0, sum.size[1], 1}};
-        }
-        const AddLayerNorm problem{sum, weight, stats, dropout_of(seed, dropout_p)};
-        const AddLayerNormGrads grads{grad_out, grad_sum, grad_x, grad_residual, partials};
-        dispatch([&]<Isa isa> { add_layer_norm_backward<isa>(problem, grads, threads); });
       },
       WithoutGil());
 }

@@ -1,8 +1,8 @@
 // Masked gradient merge. A task is a chunk of one tensor, walked a mask word (32 elements) at a time.
 // Elements move as integers of their width, so every bit pattern arrives as it was.
-#include "cpu/chunks.h"
-#include "cpu/parallel.h"
-#include "cpu/simd.h"
+#include "cpu/kernels/chunks.h"
+#include "cpu/engine/parallel.h"
+#include "cpu/vector/simd.h"
 #include "gradient_mask.h"
 
 namespace vitfast::VITFAST_ISA {
