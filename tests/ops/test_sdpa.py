@@ -2,9 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-import vitfast
 from vitfast import ops
-from vitfast.ops._triton import table
 
 
 @pytest.mark.parametrize(
@@ -40,20 +38,3 @@ def test_is_torchs_function(query, key, mask, options):
 def test_bad_shapes_are_named(key, enable_gqa, message):
     with pytest.raises(ValueError, match=message):
         ops.scaled_dot_product_attention(torch.ones(6, 5, 8), *[torch.ones(key)] * 2, enable_gqa=enable_gqa)
-
-
-@pytest.mark.gpu
-def test_models_leave_plain_attention_to_sdpa_until_ours_has_won(monkeypatch):
-    def is_ours(length, mask=None):
-        q = torch.randn(1, 2, length, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-        return ops.model_attention(q, q, q, mask).grad_fn.name() == "AttentionBackward"
-
-    architecture = int("{}{}".format(*torch.cuda.get_device_capability()))
-    monkeypatch.setattr(table, "LONGEST_WIN", {(architecture, "half", True): 8})
-    assert [is_ours(8), is_ours(9), is_ours(9, torch.ones(9, dtype=torch.bool, device="cuda"))] == [
-        True,
-        False,
-        True,
-    ]
-    with vitfast.backend("triton"):
-        assert is_ours(9)

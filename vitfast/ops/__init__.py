@@ -6,6 +6,14 @@
 from vitfast.ops._add_layer_norm.api import add_layer_norm
 from vitfast.ops._attention.api import attention, attention_packed, attention_with_weights
 from vitfast.ops._attention.sdpa import model_attention, scaled_dot_product_attention
+from vitfast.ops._attention.sequences import (
+    Sequences,
+    attend,
+    attend_backward,
+    attend_forward,
+    attends_packed,
+    has_attend_backward,
+)
 from vitfast.ops._attention.sharing import shared_mask
 from vitfast.ops._backends import (
     KERNELS,

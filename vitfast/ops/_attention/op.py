@@ -36,7 +36,7 @@ def _allocate_result(backend: str, q: Tensor, *_: Any) -> tuple[Tensor, None]:
 
 
 def _launch_forward(outputs: tuple[Tensor, Any], backend: str, *fields: Any) -> None:
-    problem, (out, stats) = Attention._make(fields), outputs
+    problem, (out, stats) = Attention(*fields), outputs
     if backend == "triton":
         problem, out, stats = problem.batched(), as_batch(out), _empty_stats(out) if stats is None else stats
     _library.kernels(__package__, backend).forward(problem, out, stats)
@@ -51,7 +51,7 @@ def _allocate_backward(
 def _launch_backward(
     grads: tuple[Tensor, ...], backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, *fields: Any
 ) -> None:
-    problem = Attention._make(fields)
+    problem = Attention(*fields)
     if backend == "triton":
         problem, out, grad_out = problem.batched(), as_batch(out), as_batch(grad_out)
         grads = tuple(map(as_batch, grads))
@@ -66,7 +66,7 @@ def _shrunk(tensor: Tensor, tokens: int) -> Sample | None:
 
 
 def _miniature(backend: str, *fields: Any) -> list[Any]:
-    q, k, v, mask, q_offsets, _, seed, dropout_p, causal, scale = Attention._make(fields)
+    q, k, v, mask, q_offsets, _, seed, dropout_p, causal, scale = fields[:10]
     queries = 1 if q.dim() == 4 and q.shape[2] == 1 else _QUERIES
     tensors = [_shrunk(q, queries), _shrunk(k, _KEYS), _shrunk(v, _KEYS), None]
     if mask is not None:
@@ -77,11 +77,11 @@ def _miniature(backend: str, *fields: Any) -> list[Any]:
 
 
 def _with_offsets(backend: str, *fields: Any) -> list[Any]:
-    problem = Attention._make(fields)
+    problem = Attention(*fields)
     for offsets, tokens in ((problem.q_offsets, _QUERIES), (problem.k_offsets, _KEYS)):
         if offsets is not None:
             offsets.copy_(offsets.new_tensor([0, 5, tokens]))
-    return [backend, *problem]
+    return [backend, *problem[:10]]
 
 
 def _miniature_backward(
@@ -116,6 +116,16 @@ backward = _library.Op(
 )
 
 
+def run_forward(backend: str, problem: Attention, saves: bool) -> tuple[Tensor, Tensor | None]:
+    return forward._run(backend, *problem[:10])
+
+
+def run_backward(
+    backend: str, problem: Attention, out: Tensor, stats: Tensor, grad_out: Tensor
+) -> tuple[Tensor, ...]:
+    return backward._run(backend, out, stats, grad_out, *problem[:10])
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.backend, *tensors, dropout_p, causal, scale = inputs
     ctx.settings = dropout_p, causal, scale
@@ -134,7 +144,7 @@ def _gradients_by_reference(ctx: Any, grad_out: Tensor | None, _: None) -> tuple
     out, _, q, k, v, *rest = ctx.saved_tensors
 
     def attend(*operands: Tensor) -> Tensor:
-        return reference.attention(Attention._make((*operands, *rest, *ctx.settings)))
+        return reference.attention(Attention(*operands, *rest, *ctx.settings))
 
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     return None, *_library.pull_back(attend, (q, k, v), grad_out), *[None] * 7

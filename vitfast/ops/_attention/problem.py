@@ -8,7 +8,7 @@ from torch import Tensor
 
 class Attention(NamedTuple):
     q: Tensor  # (B,H,N,D), any strides; packed tokens are (N,H,D), or one batch entry
-    k: Tensor
+    k: Tensor  # it may have fewer heads, each for a run of those of q
     v: Tensor
     mask: Tensor | None  # 4-D, broadcasts to (sequences,H,queries,keys)
     q_offsets: Tensor | None  # contiguous int32 (sequences + 1), for packed tokens
@@ -17,10 +17,15 @@ class Attention(NamedTuple):
     dropout_p: float
     causal: bool
     scale: float
+    window: int | None = None  # how far to each side a query sees
+    bias: Tensor | None = None  # (1,H,queries,keys), which every sequence adds to its scores
+
+    def on(self, q: Tensor, k: Tensor, v: Tensor) -> "Attention":
+        return Attention(q, k, v, *self[3:])
 
     def batched(self) -> "Attention":
         """With packed tokens as one batch entry, which the other methods expect."""
-        return Attention(as_batch(self.q), as_batch(self.k), as_batch(self.v), *self[3:])
+        return self.on(as_batch(self.q), as_batch(self.k), as_batch(self.v))
 
     @property
     def sequences(self) -> int:
@@ -41,22 +46,23 @@ class Attention(NamedTuple):
         """Each packed sequence's queries and keys, checked. It reads the offsets, so a GPU kernel cannot."""
         assert self.q_offsets is not None
         assert self.k_offsets is not None
-        rows, columns = (1, 1) if self.mask is None else self.mask.shape[2:]
-        return (
-            _spans("q_offsets", self.q_offsets, self.q.shape[2], rows),
-            _spans("k_offsets", self.k_offsets, self.k.shape[2], columns),
-        )
+        queries = _spans("q_offsets", self.q_offsets, self.q.shape[2])
+        keys = _spans("k_offsets", self.k_offsets, self.k.shape[2])
+        for name, spans, dim in (("q_offsets", queries, 2), ("k_offsets", keys, 3)):
+            longest = max(map(len, spans), default=0)
+            if self.mask is not None and 1 != (size := self.mask.shape[dim]) < longest:
+                raise ValueError(f"attn_mask covers {size} positions, but {name} has a sequence of {longest}")
+            if self.bias is not None and (size := self.bias.shape[dim]) < longest:
+                raise ValueError(f"bias covers {size} positions, but {name} has a sequence of {longest}")
+        return queries, keys
 
 
 def as_batch(tensor: Tensor) -> Tensor:
     return tensor.transpose(0, 1)[None] if tensor.dim() == 3 else tensor
 
 
-def _spans(name: str, offsets: Tensor, tokens: int, mask_size: int) -> list[range]:
+def _spans(name: str, offsets: Tensor, tokens: int) -> list[range]:
     bounds = offsets.tolist()
     if bounds[0] != 0 or bounds[-1] != tokens or bounds != sorted(bounds):
         raise ValueError(f"{name} must rise from 0 to the number of tokens, {tokens}, and never fall")
-    spans = [range(start, end) for start, end in pairwise(bounds)]
-    if mask_size != 1 and (longest := max(map(len, spans), default=0)) > mask_size:
-        raise ValueError(f"attn_mask covers {mask_size} positions, but {name} has a sequence of {longest}")
-    return spans
+    return [range(start, end) for start, end in pairwise(bounds)]

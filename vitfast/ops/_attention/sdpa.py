@@ -1,18 +1,14 @@
 """Where vitfast's attention meets torch's: its signature, and the calls that are better left to it."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from vitfast.ops._attention.api import attention
-from vitfast.ops._checks import autocast, check_flag, check_tensor, needs_grad
+from vitfast.ops._checks import check_flag, check_tensor, needs_grad
 from vitfast.ops._forcing import requested
-from vitfast.ops._plans import planned
-from vitfast.ops._torch_state import transform
-from vitfast.ops._triton.table import beats_sdpa
 
 
 def scaled_dot_product_attention(
@@ -81,17 +77,10 @@ def model_attention(
     scale: float | None = None,
 ) -> Tensor:
     """`attention`, as models call it: never slower than the SDPA that they had."""
-    if mask is not None and needs_grad(mask) and not requested():  # a learned bias, such as MPNet's
-        return F.scaled_dot_product_attention(q, k, v, mask.to(q.dtype), dropout_p, is_causal, scale=scale)
-    if mask is not None or q.is_cpu:
+    if mask is not None or not q.is_cuda or requested():
+        if mask is not None and needs_grad(mask) and not requested():
+            return F.scaled_dot_product_attention(
+                q, k, v, mask.to(q.dtype), dropout_p, is_causal, scale=scale
+            )
         return attention(q, k, v, mask, dropout_p, is_causal, scale)
-    return _faster(q, k.shape[2], needs_grad(q, k, v))(q, k, v, None, dropout_p, is_causal, scale=scale)
-
-
-@planned
-def _faster(q: Tensor, keys: int, trains: bool) -> Callable[..., Tensor]:
-    if not q.is_cuda or requested() or transform():
-        return attention
-    major, minor = torch.cuda.get_device_capability(q.device)
-    wins = beats_sdpa(10 * major + minor, autocast(q).dtype, q.shape[3], keys, trains)
-    return attention if wins else F.scaled_dot_product_attention
+    return F.scaled_dot_product_attention(q, k, v, None, dropout_p, is_causal, scale=scale)

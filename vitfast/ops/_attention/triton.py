@@ -42,7 +42,7 @@ class _Launcher:
     """Prepares a problem's mask, and holds the arguments with which each of the three kernels ends."""
 
     def __init__(self, problem: Attention) -> None:
-        q, k, _, _, q_offsets, k_offsets, seed, dropout_p, causal, scale = problem
+        q, k, _, _, q_offsets, k_offsets, seed, dropout_p, causal, scale = problem[:10]
         _, self.heads, queries, width = q.shape
         self.gpu, self.sequences = device.gpu_of(q.device), problem.sequences
         self.operands = operands_of(q.dtype) + " wide" * (width > 64)

@@ -91,8 +91,9 @@ OVERRIDES: dict[int, dict[tuple[str, str], Any]] = {
     },
 }
 
-# Where attention with no mask and heads 64 wide was measured to beat SDPA: the longest such sequence, by
-# architecture, operands and whether gradients are taken. Anywhere else, models leave such attention to SDPA.
+# Where attention with no mask and heads 64 wide was measured to beat torch's, both with and without
+# gradients: the longest such sequence, by architecture, operands and whether tokens are packed. Anywhere
+# else, models leave such attention to SDPA, or if it is packed to torch's flash kernel.
 LONGEST_WIN: dict[tuple[int, str, bool], int] = {}
 
 
@@ -104,8 +105,11 @@ def tiles_for(kernel: str, operands: str, architecture: int, variant: str = "") 
     raise KeyError((kernel, operands))
 
 
-def beats_sdpa(architecture: int, dtype: torch.dtype, width: int, keys: int, training: bool) -> bool:
-    return width == 64 and keys <= LONGEST_WIN.get((architecture, operands_of(dtype), training), 0)
+def beats_torch(device: torch.device, dtype: torch.dtype, width: int, keys: int, packed: bool) -> bool:
+    if not LONGEST_WIN or width != 64:
+        return False
+    major, minor = torch.cuda.get_device_capability(device)
+    return keys <= LONGEST_WIN.get((10 * major + minor, operands_of(dtype), packed), 0)
 
 
 def operands_of(dtype: torch.dtype) -> str:

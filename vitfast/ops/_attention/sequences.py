@@ -1,0 +1,223 @@
+"""Attention as an encoder calls it: on rows of tokens, with whichever kernel is never slower than SDPA.
+
+The choice follows from the device, the dtype and the shapes. It never follows from a timing, or from whether
+gradients are on, since each kernel draws its own dropout mask from a seed.
+"""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from vitfast.ops import _library, _verdicts
+from vitfast.ops._attention import op, reference, torch_kernels
+from vitfast.ops._attention.api import MAX_GPU_HEAD_WIDTH, attention, attention_packed
+from vitfast.ops._attention.problem import Attention
+from vitfast.ops._backends import KERNELS, choose, has_kernel
+from vitfast.ops._checks import autocast, autocast_dtype, needs_grad
+from vitfast.ops._dropout import draw_seed
+from vitfast.ops._forcing import requested
+from vitfast.ops._torch_state import transform
+from vitfast.ops._triton.table import beats_torch
+
+Saved = tuple[Tensor | None, ...]
+
+# The GPUs on which a kernel has failed its check. Only `attends_packed` adds to it, before a model's first
+# layer, so that a checkpoint is recomputed by the kernel of its forward pass.
+_failed: set[torch.device] = set()
+
+
+class Sequences(NamedTuple):
+    """How rows divide into sequences, and what their queries see. One serves every layer of a call.
+
+    Masks, biases, causality and windows count a sequence's queries, and its keys, from the first.
+    """
+
+    count: int  # type: ignore[assignment]
+    q_offsets: Tensor | None  # int32 (count + 1). Both are None if all sequences have one length
+    k_offsets: Tensor | None
+    longest: int  # the most keys that a sequence has
+    mask: Tensor | None = None  # 4-D, bool or additive, broadcasts to (count,H,queries,keys)
+    bias: Tensor | None = None  # (1,H,queries,keys), which every sequence adds to its scores
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sequences: Sequences,
+    head_width: int,
+    scale: float,
+    causal: bool,
+    window: int | None,
+    dropout_p: float,
+) -> Tensor:
+    """Attention within each sequence, under torch's autograd and for any tracer.
+
+    Args:
+        q: (query rows, H * head_width), with any strides. The result has its shape.
+        k: (key rows, key heads * head_width). Each key head serves a run of the H.
+        v: as `k`.
+        window: how far to each side a query sees, or None.
+    """
+    kernel = _kernel(q, head_width, sequences, causal, window)
+    _, q_offsets, k_offsets, longest, mask, bias = sequences
+    heads = [_heads(x, sequences, head_width) for x in (q, k, v)]
+    if kernel != "ours":
+        problem = _problem([*map(autocast, heads)], sequences, None, scale, causal, window, dropout_p)
+        if kernel == "sdpa":
+            return _rows(torch_kernels.sdpa(problem))
+        return _rows(torch_kernels.flash_forward(problem, longest)[0])
+    q, k, v = heads
+    if q_offsets is None:
+        return _rows(attention(q, k, v, mask, dropout_p, causal, scale, window=window, bias=bias))
+    return _rows(
+        attention_packed(
+            q, k, v, q_offsets, k_offsets, mask, dropout_p, causal, scale, window=window, bias=bias
+        )
+    )
+
+
+def attend_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sequences: Sequences,
+    head_width: int,
+    scale: float,
+    causal: bool,
+    window: int | None,
+    dropout_p: float,
+    saves: bool,
+) -> tuple[Tensor, Saved]:
+    """`attend` in plain eager execution, with no autograd and no checks, on operands of one dtype.
+
+    If it `saves`, which needs `has_attend_backward`, the second result is for `attend_backward`.
+    """
+    kernel = _kernel(q, head_width, sequences, causal, window)
+    heads = [_heads(x, sequences, head_width) for x in (q, k, v)]
+    seed = draw_seed(dropout_p, q.device) if dropout_p and kernel == "ours" else None
+    problem = _problem(heads, sequences, seed, scale, causal, window, dropout_p)
+    results: Saved
+    if kernel == "sdpa":
+        out, results = torch_kernels.sdpa(problem), ()
+    elif kernel == "flash":
+        results = torch_kernels.flash_forward(problem, sequences.longest)
+        out = results[0]
+    elif (backend := _backend(q, head_width, problem)) == "reference":
+        out, results = reference.attention(problem), (None, None, seed)
+    else:
+        out, stats = op.run_forward(backend, problem, saves)
+        results = out, stats, seed
+    return _rows(out), (*heads, *results) if saves else ()
+
+
+def attend_backward(
+    grad: Tensor,
+    saved: Saved,
+    sequences: Sequences,
+    head_width: int,
+    scale: float,
+    causal: bool,
+    window: int | None,
+    dropout_p: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of q, k and v, from that of the result of `attend_forward`, and what it saved."""
+    q, k, v, out, stats, *random_state = saved
+    assert q is not None and k is not None and v is not None  # noqa: PT018
+    by_flash = len(random_state) > 1
+    seed = None if by_flash else random_state[0]
+    problem = _problem([q, k, v], sequences, seed, scale, causal, window, dropout_p)
+    grad = _heads(grad, sequences, head_width)
+    if out is None or stats is None:
+        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+        grads = _library.pull_back(lambda *qkv: reference.attention(problem.on(*qkv)), leaves, grad)
+    elif by_flash:
+        grads = torch_kernels.flash_backward(problem, sequences.longest, grad, out, stats, *random_state)
+    else:
+        backend = "triton" if requested() == "triton" else KERNELS["attention"][q.device.type]
+        grads = op.run_backward(backend, problem, out, stats, grad)
+    return _rows(grads[0]), _rows(grads[1]), _rows(grads[2])
+
+
+def has_attend_backward(like: Tensor, head_width: int, sequences: Sequences, dropout_p: float) -> bool:
+    """False where only `attend` can give gradients: from SDPA, or to a mask or a bias."""
+    learns = needs_grad(sequences.mask, sequences.bias)
+    return not learns and _kernel(like, head_width, sequences, False, None) != "sdpa"
+
+
+def attends_packed(like: Tensor, head_width: int, has_mask: bool, has_bias: bool, dropout_p: float) -> bool:
+    """False where sequences should stay padded, for SDPA. Ask once for each call of a model."""
+    if like.is_cuda and not torch.compiler.is_compiling():
+        card = _verdicts.on_card(like.device)
+        if any(card.verdicts[variant][0] == "attention" and card.fault_of(variant) for variant in card.tried):
+            _failed.add(like.device)
+    return requested() is not None or _has_kernel(like, head_width)
+
+
+def _kernel(
+    like: Tensor, width: int, sequences: Sequences, causal: bool, window: int | None
+) -> Literal["ours", "sdpa", "flash"]:
+    """Ours is the reference too, which draws the same dropout mask."""
+    if requested() or like.dtype == torch.float64 or like.is_meta or transform():
+        return "ours"
+    packed = sequences.q_offsets is not None
+    if not _has_kernel(like, width):
+        return "ours" if packed else "sdpa"
+    if not like.is_cuda or sequences.mask is not None or sequences.bias is not None:
+        return "ours"
+    dtype = autocast_dtype(like)
+    if beats_torch(like.device, dtype, width, sequences.longest, packed):
+        return "ours"
+    if not packed:
+        return "sdpa" if window is None else "ours"
+    lined_up = sequences.q_offsets is sequences.k_offsets or (window is None and not causal)
+    takes = lined_up and like.shape[0] > 0 and torch_kernels.has_flash(like.device, dtype, width)
+    return "flash" if takes else "ours"
+
+
+def _has_kernel(like: Tensor, width: int) -> bool:
+    if like.is_cuda and (width > MAX_GPU_HEAD_WIDTH or like.device in _failed):
+        return False
+    return _is_built(like.device)
+
+
+@torch.compiler.assume_constant_result
+def _is_built(device: torch.device) -> bool:
+    return has_kernel("attention", torch.empty(0, device=device))
+
+
+def _backend(like: Tensor, width: int, problem: Attention) -> str:
+    if problem.window is not None or problem.bias is not None or problem.q.shape[1] != problem.k.shape[1]:
+        return "reference"
+    return choose("attention", like)
+
+
+def _problem(
+    heads: list[Tensor],
+    sequences: Sequences,
+    seed: Tensor | None,
+    scale: float,
+    causal: bool,
+    window: int | None,
+    dropout_p: float,
+) -> Attention:
+    q, k, v = heads
+    _, q_offsets, k_offsets, _, mask, bias = sequences
+    return Attention(q, k, v, mask, q_offsets, k_offsets, seed, dropout_p, causal, scale, window, bias)
+
+
+def _heads(rows: Tensor, sequences: Sequences, width: int) -> Tensor:
+    """A view: (rows,H,D) of packed tokens, or else (sequences,H,length,D)."""
+    tokens, columns = rows.shape
+    if sequences.q_offsets is not None:
+        return rows.view(tokens, columns // width, width)
+    count = sequences.count
+    return rows.view(count, tokens // count if count else 0, columns // width, width).transpose(1, 2)
+
+
+def _rows(heads: Tensor) -> Tensor:
+    if heads.dim() == 3:
+        return heads.flatten(1)
+    count, many, length, width = heads.shape
+    return heads.transpose(1, 2).reshape(count * length, many * width)
