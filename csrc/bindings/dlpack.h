@@ -8,6 +8,8 @@
 
 namespace vitfast::dlpack {
 
+constexpr int32_t kCpu = 1;
+
 enum TypeCode : uint8_t { kInt = 0, kUnsigned = 1, kFloat = 2, kBfloat = 4, kBool = 6 };
 
 struct Tensor {

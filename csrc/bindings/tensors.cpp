@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
+#include <cstring>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,7 @@ namespace {
 // Filled at import and never released: they outlive this module.
 const dlpack::Exchange* exchange;
 PyTypeObject *tensor_type, *parameter_type, *dtype_type;
+PyObject *plain_parameters, *disable_torch_function;
 
 // Looking an attribute up by an interned name is several times faster than by a C string.
 struct Name {
@@ -33,6 +35,30 @@ struct Name {
     if (!result) throw py::error_already_set();
     return py::reinterpret_steal<py::object>(result);
   }
+};
+
+bool is_plain_subclass(const PyObject* value) {
+  return PySet_Contains(plain_parameters, reinterpret_cast<PyObject*>(value->ob_type)) == 1;
+}
+
+// While it lives, a registered subclass of Parameter is read without its `__torch_function__`.
+class AsPlain {
+ public:
+  explicit AsPlain(py::handle tensor) {
+    const PyTypeObject* type = Py_TYPE(tensor.ptr());
+    if (type == tensor_type || type == parameter_type || !is_plain_subclass(tensor.ptr())) return;
+    static const Name enter("__enter__");
+    enter.call(guard_ = Name::checked(PyObject_CallNoArgs(disable_torch_function)));
+  }
+  ~AsPlain() {
+    if (!guard_) return;
+    static const Name exit("__exit__");
+    const py::error_scope pending;
+    exit.call(guard_);
+  }
+
+ private:
+  py::object guard_;
 };
 
 struct Described : dlpack::Tensor {
@@ -77,6 +103,7 @@ int64_t bytes_before(py::handle tensor, const Described& described) {
 
 Described borrow(py::handle tensor) {
   if (!PyObject_TypeCheck(tensor.ptr(), tensor_type)) throw py::type_error("a kernel was given no tensor");
+  const AsPlain plain(tensor);
   Described described;
   if (!described.read(tensor)) throw py::error_already_set();
   if (described.extent() && reinterpret_cast<intptr_t>(described.data) <= bytes_before(tensor, described)) {
@@ -103,6 +130,7 @@ class Signature {
       const char* text = PyUnicode_AsUTF8AndSize(value, &length);
       return text && put('s') && put(length) && put(text, length);
     }
+    if (is_plain_subclass(value)) return put('t') && add_tensor(value);
     if (type != &PyList_Type && type != &PyTuple_Type) return false;
     put('[');
     for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i) {
@@ -118,6 +146,7 @@ class Signature {
   bool add_tensor(py::handle tensor) {
     static const Name is_neg("is_neg"), requires_grad("requires_grad"), storage("untyped_storage"),
         nbytes("nbytes");
+    const AsPlain plain(tensor);
     Described it;
     if (!it.read(tensor) || is_neg.call(tensor).ptr() == Py_True) return false;
     if (const int64_t extent = it.extent()) {
@@ -199,6 +228,47 @@ uint64_t digest_of_layouts(const py::list& tensors) {
   return digest.value;
 }
 
+// Four chains, each of which folds 16 bytes at a time into its state with one wide multiplication.
+uint64_t digest_of_bytes(const char* bytes, int64_t count) {
+  constexpr uint64_t kOdd = 0x9E3779B97F4A7C15;
+  constexpr int64_t kBlock = 64, kAhead = 2048;
+  uint64_t chains[] = {kOdd * 3, kOdd * 5, kOdd * 7, kOdd * 11};
+  const auto absorb = [&](const char* block) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      uint64_t words[2];
+      std::memcpy(words, block + sizeof words * i, sizeof words);
+      const __uint128_t product = __uint128_t{words[0] ^ kOdd} * (words[1] ^ chains[i]);
+      chains[i] += static_cast<uint64_t>(product ^ product >> 64) + kOdd;
+    }
+  };
+  int64_t done = 0;
+  for (; done + kBlock <= count; done += kBlock) {
+    __builtin_prefetch(bytes + done + kAhead);
+    absorb(bytes + done);
+  }
+  char tail[kBlock] = {};
+  std::copy(bytes + done, bytes + count, tail);
+  absorb(tail);
+  Digest digest;
+  digest.add(count, chains[0], chains[1], chains[2], chains[3]);
+  return digest.value;
+}
+
+uint64_t digest_of_values(py::handle tensor) {
+  static const Name untyped_storage("untyped_storage"), nbytes("nbytes");
+  const Described it = borrow(tensor);
+  if (it.device_type != dlpack::kCpu) throw py::value_error("only a CPU tensor's values can be digested");
+  const AsPlain plain(tensor);
+  const py::object storage = untyped_storage.call(tensor);  // another thread may give the tensor a new one
+  const int64_t count = it.extent() * it.bits / 8;
+  if (count && bytes_before(tensor, it) + count > nbytes.number(storage)) {
+    throw py::value_error("a tensor's storage has been shrunk");
+  }
+  const py::gil_scoped_release released;
+  return digest_of_bytes(it.data, count);
+}
+
 // A copy of nested tuples, in which each list `[i]` has become the address of `tensors[i]`.
 py::object with_addresses(py::handle form, const py::list& tensors) {
   if (PyList_CheckExact(form.ptr())) {
@@ -256,6 +326,9 @@ void bind_tensors(py::module_& module) {
   tensor_type = type(torch.attr("Tensor"));
   parameter_type = type(torch.attr("nn").attr("Parameter"));
   dtype_type = type(torch.attr("dtype"));
+  disable_torch_function = py::object(torch.attr("_C").attr("DisableTorchFunctionSubclass")).release().ptr();
+  plain_parameters = py::set().release().ptr();
+  module.attr("plain_parameters") = py::handle(plain_parameters);
 
   exchange = py::capsule(torch.attr("Tensor").attr("__dlpack_c_exchange_api__"));
   while (exchange && exchange->major_version != 1) exchange = exchange->previous;
@@ -263,6 +336,7 @@ void bind_tensors(py::module_& module) {
 
   module.def("digest_of_entries", digest_of_entries);
   module.def("digest_of_layouts", digest_of_layouts);
+  module.def("digest_of_values", digest_of_values);
   module.def("with_addresses", with_addresses);
   static PyMethodDef functions[] = {
       {"signature", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(signature)), METH_FASTCALL}, {}};

@@ -24,8 +24,14 @@ from vitfast.ops._backends import (
     has_kernel,
     interception,
 )
-from vitfast.ops._checks import autocast_dtype, check_number, check_tensor, needs_grad
-from vitfast.ops._digests import digest_of_entries, digest_of_layouts
+from vitfast.ops._checks import (
+    autocast_dtype,
+    check_number,
+    check_tensor,
+    needs_grad,
+    register_plain_parameter,
+)
+from vitfast.ops._digests import digest_of_entries, digest_of_layouts, digest_of_values
 from vitfast.ops._forcing import backend
 from vitfast.ops._gradient_mask.api import masked_grad_merge
 from vitfast.ops._gradient_mask.mask import GradientMask
@@ -38,7 +44,7 @@ from vitfast.ops._nms.conventions import CONVENTIONS
 from vitfast.ops._nms.samples import clustered_boxes
 from vitfast.ops._patch_embed.api import patch_embed
 from vitfast.ops._selftest import run_checks
-from vitfast.ops._torch_state import float32_precision, may_read_values
+from vitfast.ops._torch_state import float32_precision, may_read_values, owns_memory, storage_users
 
 __all__ = [
     "PackedWeight",

@@ -7,9 +7,19 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from vitfast.ops._torch_state import has_storage
+from vitfast.ops._torch_state import has_storage, without_subclass_functions
+
+try:
+    from vitfast._C import plain_parameters
+except ImportError:
+    plain_parameters = set()
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def register_plain_parameter(kind: type[torch.nn.Parameter]) -> None:
+    """Let kernels read this subclass as they do a Parameter, without calling its `__torch_function__`."""
+    plain_parameters.add(kind)
 
 
 def check_tensor(
@@ -36,10 +46,12 @@ def check_tensor(
 
 def _is_freed(tensor: Tensor) -> bool:
     """As sharded training leaves a weight between uses. torch's own ops crash on such a tensor."""
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or not has_storage(tensor) or not tensor.numel():
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) or type(tensor) in plain_parameters
+    if not is_plain or not has_storage(tensor) or not tensor.numel():
         return False
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.untyped_storage().nbytes() <= (tensor.storage_offset() + last) * tensor.itemsize
+    with without_subclass_functions():
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.untyped_storage().nbytes() <= (tensor.storage_offset() + last) * tensor.itemsize
 
 
 def _has_shape(tensor: Tensor, shape: Sequence[int | str]) -> bool:

@@ -1,11 +1,13 @@
 """Numbers that change when tables or tensors do. A model's plan asks for them at every call."""
 
+import ctypes
+import hashlib
 from typing import Any
 
 from torch import Tensor
 
 try:
-    from vitfast._C import digest_of_entries, digest_of_layouts
+    from vitfast._C import digest_of_entries, digest_of_layouts, digest_of_values
 except ImportError:  # the references serve, and `choose` says why
 
     def digest_of_entries(tables: list[dict[Any, Any]]) -> int:
@@ -14,3 +16,9 @@ except ImportError:  # the references serve, and `choose` says why
 
     def digest_of_layouts(tensors: list[Tensor]) -> int:
         return hash(tuple((t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors))
+
+    def digest_of_values(tensor: Tensor) -> int:
+        """Of all the bytes from a CPU tensor's first element to its last."""
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        values = ctypes.string_at(tensor.data_ptr(), tensor.numel() and (last + 1) * tensor.itemsize)
+        return int.from_bytes(hashlib.sha256(values).digest()[:8])

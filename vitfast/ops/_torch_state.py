@@ -31,6 +31,7 @@ _is_jit_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
 _running_node = _private("_current_autograd_node", None)
 has_storage = _private("_has_storage", False)
 may_autocast = _private("_is_any_autocast_enabled", True)
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 
 
 def _allocator(device: str) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
@@ -117,6 +118,24 @@ def may_read_values(tensor: Tensor) -> bool:
         if _in_func_transform() or _is_jit_tracing() or get_proxy_mode() or torch._guards.active_fake_mode():
             return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors share `storage`, plus one for the Python object itself."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def owns_memory(tensor: Tensor) -> bool:
+    """Whether torch's allocator made the storage, so that no array, buffer or file lies beneath it."""
+    with without_subclass_functions():
+        if tensor.untyped_storage().resizable():
+            return True
+        try:  # `numpy()` ends resizing for good, but torch copies on write only what it allocated
+            torch._lazy_clone(tensor.detach())
+        except RuntimeError:
+            return False
+        tensor.data_ptr()  # with the clone gone, this ends copy-on-write and moves nothing
+    return True
 
 
 def next_node_number() -> int:
