@@ -15,5 +15,6 @@ from vitfast.nn._gate import is_hooked, is_plain, is_tokenwise, may_stand_in
 from vitfast.nn._inputs import attention_mask_4d, check_text, picked
 from vitfast.nn._leaves import embed_patches, normalize, project
 from vitfast.nn._plan import Plan, plan_alone, plan_of
+from vitfast.nn._weight_watch import WeightWatch
 
 __all__: list[str] = []

@@ -44,7 +44,13 @@ from vitfast.ops._nms.conventions import CONVENTIONS
 from vitfast.ops._nms.samples import clustered_boxes
 from vitfast.ops._patch_embed.api import patch_embed
 from vitfast.ops._selftest import run_checks
-from vitfast.ops._torch_state import float32_precision, may_read_values, owns_memory, storage_users
+from vitfast.ops._torch_state import (
+    float32_precision,
+    may_read_values,
+    owns_memory,
+    storage_users,
+    without_subclass_functions,
+)
 
 __all__ = [
     "PackedWeight",
