@@ -37,6 +37,7 @@ from vitfast.ops._gradient_mask.api import masked_grad_merge
 from vitfast.ops._gradient_mask.mask import GradientMask
 from vitfast.ops._linear.api import linear, model_linear
 from vitfast.ops._linear.packed import PRECISIONS, PackedWeight
+from vitfast.ops._linear.passes import linear_backward, linear_forward
 from vitfast.ops._linear.reference import ACTIVATIONS
 from vitfast.ops._native_encoder import Dense, NativeEncoder, NativeLayer, Norm, may_borrow
 from vitfast.ops._nms.api import batched_nms, multiclass_nms, nms, nms_padded

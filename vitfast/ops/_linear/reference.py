@@ -21,6 +21,18 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
 
 
+def through_activation(activation: str | None, grad: Tensor, before: Tensor) -> Tensor:
+    """The gradient of an activation's input, `before`."""
+    aten = torch.ops.aten
+    if activation == "quick_gelu":
+        return aten.silu_backward.default(grad, 1.702 * before)
+    if activation == "silu":
+        return aten.silu_backward.default(grad, before)
+    if activation == "relu":
+        return aten.threshold_backward.default(grad, before, 0)
+    return aten.gelu_backward.default(grad, before, approximate="none" if activation == "gelu" else "tanh")
+
+
 def finish(product: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
     out = product if activation is None else ACTIVATIONS[activation](product)
     return out if residual is None else out + residual
