@@ -79,7 +79,8 @@ def gaps(name, thing):
 @pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.__name__)
 def test_every_public_name_explains_each_argument(package):
     public = {name: getattr(package, name) for name in package.__all__}
-    missing = [gap for name, thing in public.items() if is_ours(thing) for gap in gaps(name, thing)]
+    ours = {name: thing for name, thing in public.items() if is_ours(thing) and callable(thing)}
+    missing = [gap for name, thing in ours.items() for gap in gaps(name, thing)]
     assert not missing, "\n".join(missing)
 
 

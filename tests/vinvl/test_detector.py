@@ -212,6 +212,17 @@ def test_sampling_keeps_its_quotas():
         assert (rows < hits).tolist() == [True] * positives + [False] * (10 - positives)
 
 
+@pytest.mark.parametrize(
+    "layer", ["rpn.head.bbox_pred", "roi_heads.box.predictor.bbox_pred", "attribute.predictor.attr_score"]
+)
+@torch.no_grad()
+def test_no_output_may_be_nan(layer, image):
+    model = random_detector({"TEST.IGNORE_BOX_REGRESSION": False})
+    model.get_submodule(layer).bias[-1] = torch.nan
+    with pytest.raises(ValueError, match="not finite"):
+        model(image)
+
+
 def test_mistakes_are_named(image):
     model = random_detector()
     with pytest.raises(TypeError, match="float tensors"):

@@ -10,7 +10,7 @@ from PIL import Image
 
 from tests.support.detectors import random_detector
 from vitfast.cli import main
-from vitfast.vinvl import AttrRCNN, RegionExtractor, _extraction
+from vitfast.vinvl import AttrRCNN, RegionExtractor, Regions, _extraction
 from vitfast.vinvl._inputs import prepare
 from vitfast.vinvl._journal import Journal
 
@@ -143,6 +143,51 @@ def test_both_layouts(detector, photos, tmp_path):
         assert prediction == {"image_w": regions.size[0], "image_h": regions.size[1], "objects": label}
     with Image.open(out / "drawn" / "1.jpg") as drawn, Image.open(photos / "photo_001.png") as plain:
         assert np.abs(np.asarray(drawn, float) - np.asarray(plain)).mean() > 30
+
+
+@pytest.mark.parametrize("layout", ["caption", "retrieval"])
+def test_regions_are_read_back(detector, photos, tmp_path, layout):
+    extract(photos, detector, tmp_path / "out", "--layout", layout)
+    stored, extractor = Regions.read(tmp_path / "out"), RegionExtractor(detector)
+    assert list(stored) == sorted(path.stem for path in photos.iterdir())
+    for key, found in stored.items():
+        expected = extractor(photos / f"{key}.png")
+        assert (found.size, found.objects()) == (expected.size, expected.objects())
+        assert torch.equal(found.features, expected.features)
+
+
+def test_a_label_stays_inside_its_picture():
+    def ink(corner):
+        box = torch.tensor([[*corner, *corner]], dtype=torch.float32)
+        regions = Regions((120, 60), box, ["traffic light"], torch.ones(1), [{}], torch.ones(1, 6))
+        return int((np.asarray(regions.draw(Image.new("RGB", (120, 60), "white"))).max(2) < 128).sum())
+
+    assert ink((119, 59)) == ink((5, 5)) > 30
+
+
+def test_a_finished_extraction_can_be_drawn(detector, photos, tmp_path):
+    extract(photos, detector, tmp_path / "once", "--draw")
+    for options in ((), ("--draw",)):
+        assert extract(photos, detector, tmp_path / "later", *options) == 0
+    assert contents(tmp_path / "later" / "drawn") == contents(tmp_path / "once" / "drawn") != {}
+
+
+@pytest.mark.parametrize("name", ["test.label.lineidx", "drawn/photo_003.jpg"])
+def test_no_file_of_the_users_is_replaced(detector, photos, tmp_path, name):
+    (mine := tmp_path / "out" / name).parent.mkdir(parents=True)
+    mine.write_text("mine")
+    assert extract(photos, detector, tmp_path / "out", "--draw") == 1
+    assert mine.read_text() == "mine"
+
+
+def test_nor_one_that_came_during_the_extraction(detector, photos, tmp_path):
+    extract(photos, detector, whole := tmp_path / "whole")
+    extract(photos, detector, out := tmp_path / "out", "--shard", "0/2")
+    (out / "test.yaml").write_text("mine")
+    assert extract(photos, detector, out, "--shard", "1/2") == 1
+    assert (out / "test.yaml").rename(tmp_path / "moved").read_text() == "mine"
+    assert extract(photos, detector, out) == 0
+    assert contents(out) == contents(whole)
 
 
 def test_unreadable_pictures_and_odd_names(detector, photos, tmp_path, capsys):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.support.golden import golden
 from vitfast.vinvl import AttrRCNN, BoxList, _filters, load_config
-from vitfast.vinvl._config import _flatten
+from vitfast.vinvl._config import flatten
 from vitfast.vinvl._inputs import prepare
 
 DETECTOR_CALLS = [
@@ -103,7 +103,7 @@ def test_the_full_size_model_has_the_released_keys_shapes_and_settings():
     released = load_config(golden("x152c4_config.json"))
     with torch.device("meta"):
         assert {key: list(value.shape) for key, value in AttrRCNN(released).state_dict().items()} == expected
-    assert _flatten(load_config()).items() <= _flatten(released).items()
+    assert flatten(load_config()).items() <= flatten(released).items()
 
 
 def test_anchors():

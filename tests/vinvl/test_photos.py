@@ -6,56 +6,22 @@ import pickle
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
+from PIL.Image import fromarray
+from safetensors.torch import load_file, save_file
 
 from tests.support.detectors import random_detector
-from vitfast.cli import main
-from vitfast.oscar import BertConfig, BertTokenizer
-from vitfast.oscar._inputs import Image, Layout
-from vitfast.oscar._pipeline import Pipeline, model_class
-from vitfast.oscar._setup import SETUP_NAME, Setup
+from vitfast.oscar._inputs import Image
+from vitfast.oscar._pipeline import Pipeline
+from vitfast.oscar._setup import SETUP_NAME
 from vitfast.vinvl import Answerer, Captioner, Matcher, RegionExtractor
 
-TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "thing", *"abcdefgh123456"]
-ANSWERS = {"yes": 0, "no": 1, "two": 2}
 each_command = pytest.mark.parametrize(
     ("command", "model", "texts"),
     [("caption", "caption", []), ("ask", "vqa", ["a b"]), ("match", "retrieval", ["a b", "c d e"])],
 )
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    """A random OSCAR+ for each task, with weights large enough for the regions to matter."""
-    folder = tmp_path_factory.mktemp("oscar")
-    (folder / "vocab.txt").write_text("\n".join(TOKENS))
-    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
-    regions = {
-        "img_feature_dim": 38,
-        "img_feature_type": "frcnn",
-        "initializer_range": 0.2,
-        "loss_type": "xe",
-    }
-    for setup, labels in [
-        (Setup("caption", Layout(24, 10, max_seq_a_length=8, max_gen_length=8)), 2),
-        (Setup("vqa", Layout(24, 10), ANSWERS), 3),
-        (Setup("retrieval", Layout(24, 10)), 2),
-    ]:
-        torch.manual_seed(0)
-        model = model_class(setup)(BertConfig(len(TOKENS), num_labels=labels, **sizes, **regions))
-        Pipeline(model, BertTokenizer(folder / "vocab.txt"), setup).save(folder / setup.task)
-    return folder
-
-
-@pytest.fixture
-def vitfast(capsys):
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        assert main(list(map(str, arguments))) == status
-        return capsys.readouterr()
-
-    return run
 
 
 def test_caption(vitfast, models, detector, photos, tmp_path):
@@ -111,6 +77,42 @@ def test_match(vitfast, models, detector, photos):
     assert ranked == sorted(texts, key=dict(found).get, reverse=True)
 
 
+def test_match_takes_a_folder(vitfast, models, detector, photos):
+    matcher, paths = Matcher(models / "retrieval", detector), sorted(photos.iterdir())
+    (photos / "zz.png").write_text("no picture")
+    line = "match", photos, "a b", "c", "--model", models / "retrieval", "--detector", detector
+    *rows, broken = json.loads(vitfast(*line, "--json", status=1).out)
+    assert "not a readable picture" in broken["error"]
+    assert rows == [
+        {"image": str(path), **x._asdict()} for path in paths for x in matcher(path, ["a b", "c"])
+    ]
+    assert vitfast(*line, status=1).out.splitlines()[::3] == list(map(str, paths))
+
+
+@each_command
+def test_logits_that_are_not_finite_are_an_error(
+    vitfast, models, detector, photos, tmp_path, command, model, texts
+):
+    weights = load_file(file := shutil.copytree(models / model, tmp_path / "model") / "model.safetensors")
+    weights["bert.encoder.layer.1.output.dense.bias"][0] = torch.nan
+    save_file({key: value.clone() for key, value in weights.items()}, tmp_path / "new", {"format": "pt"})
+    (tmp_path / "new").replace(file)
+    line = command, photos / "photo_001.png", *texts, "--model", file.parent, "--detector", detector
+    output = vitfast(*line, status=1)
+    assert (output.out, "not finite" in output.err) == ("", True)
+
+
+@each_command
+def test_white_reaches_the_picture(vitfast, models, detector, tmp_path, command, model, texts):
+    grey = np.random.default_rng(0).integers(256, size=(30, 40))
+    fromarray(grey.astype(np.uint8)).save(tmp_path / "plain.png")
+    fromarray(grey.astype(np.uint16) * 16).save(tmp_path / "deep.png")
+    options = *texts, "--model", models / model, "--detector", detector, "--json"
+    assert "--white" in vitfast(command, tmp_path / "deep.png", *options, status=1).err
+    found = scores_in(vitfast(command, tmp_path / "deep.png", *options, "--white", 255 * 16))
+    assert found == scores_in(vitfast(command, tmp_path / "plain.png", *options))
+
+
 def scores_in(output):
     return [float(x) for x in re.findall(r'"score": (\S+)', output.out)]
 
@@ -143,15 +145,21 @@ def test_a_gpu_gives_the_same_scores(vitfast, models, detector, photos, command,
     assert found == pytest.approx(expected, abs=2e-3)
 
 
-def test_the_originals_checkpoints_get_filter_mode_1(models, detector, tmp_path):
+def test_the_originals_checkpoints_get_filter_mode_1(vitfast, models, detector, photos, tmp_path):
     def mode(model, **options):
         return Answerer(model, detector, **options).extractor.model.cfg.MODEL.ROI_HEADS.NMS_FILTER
 
     shutil.copytree(
         models / "vqa", original := tmp_path / "original", ignore=shutil.ignore_patterns(SETUP_NAME)
     )
-    (original / "trainval_ans2label.pkl").write_bytes(pickle.dumps(ANSWERS))
-    assert [mode(models / "vqa"), mode(original), mode(original, nms_filter=2)] == [2, 1, 2]
+    (original / "trainval_ans2label.pkl").write_bytes(pickle.dumps({"yes": 0, "no": 1, "two": 2}))
+    assert [mode(models / "vqa"), mode(original)] == [2, 1]
+    with pytest.warns(UserWarning, match="NMS_FILTER is 2, not 1$"):
+        assert mode(original, nms_filter=2) == 2
+    vitfast("extract", photos / "photo_001.png", "--detector", detector, "--out", tmp_path)
+    (data := tmp_path / "q.json").write_text('[{"q": "a", "img_id": "photo_001", "q_id": 1}]')
+    with pytest.warns(UserWarning, match="these features differs .*NMS_FILTER is 2, not 1$"):
+        vitfast("oscar", "predict", "vqa", "--model", original, "--data", data, "--out", tmp_path / "a.json")
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

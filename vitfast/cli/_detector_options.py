@@ -1,11 +1,19 @@
 """The options of the commands that run the detector."""
 
 import argparse
+import sys
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
-from vitfast.cli._options import add_device_options, add_precision_option, precision_from
+from vitfast.cli._options import (
+    add_device_options,
+    add_precision_option,
+    add_white_option,
+    precision_from,
+    printable,
+)
 
 
 def add_set_option(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +45,7 @@ def add_extractor_options(parser: argparse.ArgumentParser, default_filter: str) 
         help=f"2 is class-agnostic; 1 suits the released OSCAR+ checkpoints (default: {default_filter})",
     )
     add_set_option(parser)
+    add_white_option(parser)
     add_device_options(parser)
     add_precision_option(parser)
 
@@ -54,6 +63,13 @@ def extractor_options(args: argparse.Namespace) -> dict[str, Any]:
         from vitfast.vinvl import WHAT_TO_GET
 
         raise ValueError(f"--detector is missing. {WHAT_TO_GET}")
-    options = {name: getattr(args, name) for name in ("detector", "label_map", "nms_filter", "device")}
+    options = {
+        name: getattr(args, name) for name in ("detector", "label_map", "nms_filter", "device", "white")
+    }
     given = {name: value for name, value in options.items() if value is not None}
     return given | {"dtype": detector_dtype(args), "overrides": dict(args.set)}
+
+
+def report(message: str) -> None:
+    """An unreadable picture, above the progress bar."""
+    tqdm.write(f"vitfast: {printable(message)}", file=sys.stderr)

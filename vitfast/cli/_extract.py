@@ -2,14 +2,12 @@
 
 import argparse
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
-from vitfast.cli._detector_options import add_extractor_options, extractor_options
+from vitfast.cli._detector_options import add_extractor_options, extractor_options, report
 from vitfast.cli._options import printable
 from vitfast.io import BATCH, COUNT
 
@@ -20,7 +18,9 @@ def add_command(commands: Any) -> None:
         help="write pictures' region features for OSCAR+",
         description="After an interruption, the same command goes on where it stopped.",
     )
-    parser.add_argument("images", nargs="+", metavar="IMAGE", help="a picture, or a folder of them")
+    parser.add_argument(
+        "images", nargs="+", metavar="IMAGE", help="a picture, a folder of them, or a data set's yaml"
+    )
     parser.add_argument("--out", required=True, type=Path, metavar="DIR")
     parser.add_argument(
         "--layout",
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     if args.device == torch.device("cuda"):
         options["device"] = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
     manifest = extraction.run(
-        RegionExtractor(**options, batch_size=args.batch_size), rank, ranks, args.draw, _report
+        RegionExtractor(**options, batch_size=args.batch_size), rank, ranks, args.draw, report
     )
     if manifest is None:
         print(f"part {rank} of {ranks} is done; the last part to end writes the files")
@@ -75,7 +75,3 @@ def run(args: argparse.Namespace) -> int:
     note = f"; {skipped} unreadable, listed in {extraction.name}.extract.json" if skipped else ""
     print(f"{manifest['rows']} pictures in {printable(args.out)}{note}")
     return int(skipped > 0 and (ranks == 1 or not manifest["rows"]))  # torchrun would kill the other ranks
-
-
-def _report(message: str) -> None:
-    tqdm.write(f"vitfast: {printable(message)}", file=sys.stderr)

@@ -2,14 +2,19 @@
 
 import argparse
 import json
-import sys
-from typing import Any
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from vitfast.cli._detector_options import add_extractor_options, extractor_options
+from vitfast.cli._detector_options import add_extractor_options, extractor_options, report
 from vitfast.cli._options import positive, precision_from, printable
 from vitfast.io import find_images, open_image
+
+if TYPE_CHECKING:
+    from vitfast.vinvl import RegionExtractor, Regions, Scored
 
 _WHERE_FROM = {
     "caption": "michelecafagna26/vinvl-base-image-captioning is a community copy of the released one",
@@ -32,8 +37,8 @@ def add_command(commands: Any) -> None:
     ask.add_argument("--answers", metavar="FILE", help="ans2label, for a checkpoint that holds none")
     ask.set_defaults(run=_ask, task="vqa")
 
-    match = commands.add_parser("match", help="score how well texts describe a picture")
-    match.add_argument("image", metavar="IMAGE")
+    match = commands.add_parser("match", help="score how well texts describe pictures")
+    match.add_argument("image", metavar="IMAGE", help="a picture, or a folder of them")
     match.add_argument("texts", nargs="+", metavar="TEXT", help="each in quotation marks")
     match.set_defaults(run=_match, task="retrieval")
 
@@ -62,25 +67,19 @@ def _caption(args: argparse.Namespace) -> int:
 
     paths, results = find_images(args.images), list[dict[str, Any]]()
     captioner = Captioner(**_options(args))
-    progress = tqdm(paths, unit="picture", disable=len(paths) == 1 or None, leave=False)
-    for path, regions in zip(progress, captioner.extractor.stream(paths), strict=True):
-        if isinstance(regions, ValueError):
-            results.append({"image": str(path), "error": str(regions)})
-            tqdm.write(f"vitfast: {printable(regions)}", file=sys.stderr)
-            continue
+    for path, regions in _readable(captioner.extractor, paths, results):
         caption = captioner(regions, args.num_beams, args.constrained)
         results.append({"image": str(path), "caption": caption.text, "score": caption.score})
         if not args.json:
             tqdm.write(f"{printable(path)}\t{printable(caption.text)}")
-    if args.json:
-        print(json.dumps(results, indent=2))
-    return int(any("error" in result for result in results))
+    return _conclude(args, results)
 
 
 def _ask(args: argparse.Namespace) -> None:
-    from vitfast.vinvl import Answerer
+    from vitfast.vinvl import Answerer, checked_texts
 
-    picture = open_image(args.image)
+    checked_texts("QUESTION", args.questions)
+    picture = open_image(args.image, args.white)
     answerer = Answerer(**_options(args), answers=args.answers)
     regions, results = answerer.extractor(picture), []
     for question in args.questions:
@@ -92,16 +91,46 @@ def _ask(args: argparse.Namespace) -> None:
         print(json.dumps(results, indent=2))
 
 
-def _match(args: argparse.Namespace) -> None:
-    from vitfast.vinvl import Matcher
+def _match(args: argparse.Namespace) -> int:
+    from vitfast.vinvl import Matcher, checked_texts
 
-    picture = open_image(args.image)
-    scored = Matcher(**_options(args))(picture, args.texts)
+    def ranked(scored: "list[Scored]") -> str:
+        return "\n".join(map(_line, sorted(scored, key=lambda one: -one.score)))
+
+    checked_texts("TEXT", args.texts)
+    if not os.path.isdir(args.image):
+        picture = open_image(args.image, args.white)
+        scored = Matcher(**_options(args))(picture, args.texts)
+        print(json.dumps([one._asdict() for one in scored], indent=2) if args.json else ranked(scored))
+        return 0
+    paths, results = find_images([args.image]), list[dict[str, Any]]()
+    matcher = Matcher(**_options(args))
+    for path, regions in _readable(matcher.extractor, paths, results):
+        scored = matcher(regions, args.texts)
+        results += ({"image": str(path), **one._asdict()} for one in scored)
+        if not args.json:
+            tqdm.write(f"{printable(path)}\n{ranked(scored)}")
+    return _conclude(args, results)
+
+
+def _readable(
+    extractor: "RegionExtractor", paths: list[Path], results: list[dict[str, Any]]
+) -> "Iterator[tuple[Path, Regions]]":
+    """The other pictures are reported, and their errors join the `results`."""
+    progress = tqdm(paths, unit="picture", disable=len(paths) == 1 or None, leave=False)
+    for path, regions in zip(progress, extractor.stream(paths), strict=True):
+        if isinstance(regions, ValueError):
+            results.append({"image": str(path), "error": str(regions)})
+            report(str(regions))
+        else:
+            yield path, regions
+
+
+def _conclude(args: argparse.Namespace, results: list[dict[str, Any]]) -> int:
     if args.json:
-        print(json.dumps([one._asdict() for one in scored], indent=2))
-    else:
-        print(*map(_line, sorted(scored, key=lambda one: -one.score)), sep="\n")
+        print(json.dumps(results, indent=2))
+    return int(any("error" in result for result in results))
 
 
-def _line(scored: Any) -> str:
+def _line(scored: "Scored") -> str:
     return f"  {scored.score:6.1%}  {printable(scored.text)}"

@@ -2,6 +2,7 @@
 
 from vitfast.io._checkpoints import check_finite, check_source, load_complete, loading
 from vitfast.io._folders import files_in, is_hidden
+from vitfast.io._hw import picture_size
 from vitfast.io._images import (
     WHITE,
     UnknownWhiteError,

@@ -18,6 +18,7 @@ from vitfast.oscar._setup import Setup
 from vitfast.oscar._tasks.commands import Start, fit, infer, recipe_for
 from vitfast.oscar._tasks.make_corpus import make_corpus
 from vitfast.oscar._tasks.split import Options
+from vitfast.oscar._tensorizer import CaptionTensorizer, _truncate_seq_pair
 from vitfast.oscar._tokenizer import BertTokenizer
 
 __all__ = [
@@ -28,9 +29,11 @@ __all__ = [
     "BertImgForPreTraining",
     "BertImgModel",
     "BertTokenizer",
+    "CaptionTensorizer",
     "ImageBertForMultipleChoice",
     "ImageBertForSequenceClassification",
     "OscarForMultipleChoice",
     "WarmupConstantSchedule",
     "WarmupLinearSchedule",
+    "_truncate_seq_pair",
 ]

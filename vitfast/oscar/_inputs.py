@@ -103,11 +103,13 @@ class Inputs:
         labels[chosen] = self._hide(example["input_ids"], chosen)
         return {**example, "masked_lm_labels": labels}
 
-    def masked_caption(self, text: str, image: Image) -> Example:
-        """Caption training: one to three tokens after [CLS] are to be predicted."""
+    def masked_caption(
+        self, text: str, image: Image, share: float = _MASKED_SHARE, most: int = _MOST_MASKED_IN_CAPTION
+    ) -> Example:
+        """Caption training: one to `most` tokens after [CLS] are to be predicted."""
         first = self.first_segment(text, self.layout.max_seq_a_length)
         example = self._caption(first, self.layout.max_seq_a_length, image)
-        count = min(max(round(_MASKED_SHARE * len(first)), 1), _MOST_MASKED_IN_CAPTION)
+        count = min(max(round(share * len(first)), 1), most, len(first) - 1)
         chosen = sorted(random.sample(range(1, len(first)), count))
         marked = torch.zeros_like(example["input_ids"])
         targets = self._hide(example["input_ids"], chosen)
@@ -115,7 +117,7 @@ class Inputs:
         return {
             **example,
             "masked_pos": marked,
-            "masked_ids": F.pad(targets, (0, _MOST_MASKED_IN_CAPTION - count)),
+            "masked_ids": F.pad(targets, (0, most - count)),
         }
 
     def caption_prompt(self, image: Image) -> Example:

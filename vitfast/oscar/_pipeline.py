@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from vitfast.io import load_complete
+from vitfast.io import check_finite, load_complete
 from vitfast.nn import pool
 from vitfast.oscar._classifiers import ImageBertForSequenceClassification
 from vitfast.oscar._config import BertConfig
+from vitfast.oscar._data.source import RELEASED
 from vitfast.oscar._decoding.machine import MachineBuilder, choose_constraints
 from vitfast.oscar._files import PathLike, find_file
 from vitfast.oscar._inputs import Example, Image, Inputs
@@ -22,6 +23,8 @@ from vitfast.oscar._pretrained import read_weights
 from vitfast.oscar._recipes import RECIPES
 from vitfast.oscar._setup import ANSWER_FILES, Setup, read_answers
 from vitfast.oscar._tokenizer import BertTokenizer
+
+_SOURCE = "OSCAR+"
 
 
 class Pipeline:
@@ -48,6 +51,8 @@ class Pipeline:
         if task == "retrieval" and "classifier" not in heads and "cls.seq_relationship.weight" in weights:
             setup = Setup.for_inference(checkpoint, "pretrain")
         setup = setup.with_layout(**layout)
+        if Setup.stored(checkpoint) is None:
+            setup = dataclasses.replace(setup, detector=RELEASED)
         if task in ANSWER_FILES and setup.answers is None:
             if (answers := answers or find_file(checkpoint, *ANSWER_FILES.values())) is None:
                 raise ValueError(f"{checkpoint} holds no answers: give its {ANSWER_FILES[task]} as --answers")
@@ -85,7 +90,7 @@ class Pipeline:
             batch |= MachineBuilder(self.tokenizer, self.model.config.vocab_size)(phrases)
         with self.inference():
             texts, scores = self.generate(batch, num_beams=num_beams, **options)
-        return list(zip(texts, scores.exp().tolist(), strict=True))
+        return list(zip(texts, check_finite(scores.exp().cpu(), _SOURCE).tolist(), strict=True))
 
     def generate(self, batch: Mapping[str, Tensor], **options: Any) -> tuple[list[str], Tensor]:
         """Texts and mean log-probabilities, for a batch of `caption_prompt`s and maybe their machines."""
@@ -112,7 +117,7 @@ class Pipeline:
         """For each question and its image, the `top` answers with their scores."""
         batch = self._batch([self.inputs.question(*pair) for pair in zip(questions, images, strict=True)])
         with self.inference():
-            logits = self.model(**batch)[0].float()
+            logits = check_finite(self.model(**batch)[0].float().cpu(), _SOURCE)
         scores = logits.sigmoid() if self.model.loss_type == "bce" else logits.softmax(dim=1)
         texts, best = list(self.setup.answers or ()), logits.topk(min(top, logits.shape[1])).indices
         rows = zip(best.tolist(), scores.gather(1, best).tolist(), strict=True)
@@ -171,7 +176,7 @@ class Matcher:
                     hidden = torch.cat([captions, context.expand(len(captions), -1, -1)], dim=1)
                     pooled = pool(model.bert.pooler, model.bert.encoder(hidden, mask, rows="first"))
                     odds.append(self._log_odds(pooled))
-        return torch.cat(odds).cpu()[self._order]
+        return check_finite(torch.cat(odds).cpu(), _SOURCE)[self._order]
 
     def _log_odds(self, pooled: Tensor | None) -> Tensor:
         model = self._pipeline.model

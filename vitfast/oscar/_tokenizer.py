@@ -137,9 +137,9 @@ class BertTokenizer:
         """An id, or a list of them.
 
         Args:
-            tokens: one or several. An unknown one is [UNK].
+            tokens: one or several. Whatever is no known token, such as a number, is [UNK].
         """
-        if isinstance(tokens, str):
+        if isinstance(tokens, str) or not isinstance(tokens, Iterable):
             return self.vocab.get(tokens, self.added_tokens_encoder.get(tokens, self.unk_token_id))
         return [self.convert_tokens_to_ids(token) for token in tokens]
 

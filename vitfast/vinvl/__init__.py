@@ -2,14 +2,17 @@
 
 from vitfast.vinvl._boxes import BoxList
 from vitfast.vinvl._checkpoints import WHAT_TO_GET, LabelMap
+from vitfast.vinvl._clients import DetectronCheckpointer, build_transforms, cfg, set_seed, sg_cfg
 from vitfast.vinvl._coco import Aliases
 from vitfast.vinvl._config import load_config
 from vitfast.vinvl._corpus import COPIES, Corpus, Source, merge
+from vitfast.vinvl._drawing import contact_sheet
 from vitfast.vinvl._evaluation import Evaluation
 from vitfast.vinvl._extraction import Extraction, keyed_images
-from vitfast.vinvl._extractor import RegionExtractor, Regions
+from vitfast.vinvl._extractor import RegionExtractor
 from vitfast.vinvl._model import AttrRCNN
-from vitfast.vinvl._photos import Answerer, Captioner, Matcher, Scored
+from vitfast.vinvl._photos import Answerer, Captioner, Matcher, Scored, checked_texts
+from vitfast.vinvl._regions import Regions
 from vitfast.vinvl._start import from_detector, from_imagenet, new_detector
 from vitfast.vinvl._training import Detection
 
@@ -18,10 +21,15 @@ __all__ = [
     "AttrRCNN",
     "BoxList",
     "Captioner",
+    "DetectronCheckpointer",
     "LabelMap",
     "Matcher",
     "RegionExtractor",
     "Regions",
     "Scored",
+    "build_transforms",
+    "cfg",
     "load_config",
+    "set_seed",
+    "sg_cfg",
 ]

@@ -1,8 +1,10 @@
 """A detector's files: its weights, its settings, and the names of its classes and attributes."""
 
+import fnmatch
 import json
 import os
 import pickle
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from vitfast.io import read_json, staged_folder, whole_characters
+from vitfast.io import read_json, read_text, staged_folder, whole_characters
 from vitfast.vinvl._config import Config, load_config
 
 VERSION = 1
@@ -37,17 +39,22 @@ class LabelMap(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> "LabelMap":
-        """Read the original's JSON.
+        """Read any of the original's forms.
 
         Args:
-            path: a file with `label_to_idx`, and maybe `attribute_to_idx`.
+            path: JSON with `label_to_idx` and maybe `attribute_to_idx`, JSON from each name to its id, or a
+                .tsv or .txt file with a name on each line, from id 1.
         """
+        if Path(path).suffix.lower() in (".tsv", ".txt"):
+            names = [line.split("\t")[0].strip() for line in read_text(path).rstrip().splitlines()]
+            if not (names and all(names)):
+                raise ValueError(f"{path}, line {[*names, ''].index('') + 1}: expected a class's name")
+            return cls(dict(enumerate(names, 1)), {})
         tree = read_json(path)
         try:
-            tables = tree["label_to_idx"], tree.get("attribute_to_idx", {})
-            return cls(
-                *({int(i): whole_characters(name) for name, i in table.items() if int(i)} for table in tables)
-            )
+            is_flat = tree and all(type(i) is int for i in tree.values())
+            tables = (tree, {}) if is_flat else (tree["label_to_idx"], tree.get("attribute_to_idx", {}))
+            return cls(*(_by_id(table, path) for table in tables))
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise ValueError(f"{path}: expected label_to_idx, which gives each class name its id") from error
 
@@ -61,6 +68,18 @@ class LabelMap(NamedTuple):
         for kind, names in zip(("label", "attribute"), self, strict=True):
             tree |= {f"{kind}_to_idx": {name: i for i, name in names.items()}, f"idx_to_{kind}": names}
         path.write_text(json.dumps(tree, indent=1) + "\n")
+
+
+def _by_id(table: Mapping[str, Any], path: Path) -> dict[int, str]:
+    names, repeated = dict[int, str](), []
+    for name, index in table.items():
+        if int(index) in names:
+            repeated.append(name)
+        elif int(index):
+            names[int(index)] = whole_characters(name)
+    if repeated:
+        warnings.warn(f"{path}: an id keeps its first name, and not {repeated!r:.200}", stacklevel=2)
+    return names
 
 
 def local_copy(name: str | os.PathLike[str], patterns: list[str], advice: str, **hub: Any) -> Path:
@@ -80,9 +99,10 @@ def local_copy(name: str | os.PathLike[str], patterns: list[str], advice: str, *
 
 
 def only_file(folder: Path, *patterns: str) -> Path | None:
-    """The file that matches the first pattern that any does."""
+    """The file that matches the first pattern that any does, in any letter case."""
+    files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     for pattern in patterns:
-        found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+        found = [path for path in files if fnmatch.fnmatchcase(path.name.lower(), pattern)]
         if len(found) > 1:
             raise ValueError(f"{folder} holds both {found[0].name} and {found[1].name}; keep one")
         if found:
@@ -93,7 +113,9 @@ def only_file(folder: Path, *patterns: str) -> Path | None:
 def find(
     name: str | os.PathLike[str], overrides: Mapping[str, Any] | None, **hub: Any
 ) -> tuple[Config, Path, LabelMap | None]:
-    path = local_copy(name, ["*.safetensors", "*.pth", "*.json", "*.yaml"], WHAT_TO_GET, **hub)
+    path = local_copy(
+        name, ["*.safetensors", "*.pth", "*.json", "*.y*ml", "*labelmap.tsv"], WHAT_TO_GET, **hub
+    )
     folder = path if path.is_dir() else path.parent
     weights = only_file(folder, "model.safetensors", "*.pth") if path.is_dir() else path
     if weights is None:
@@ -101,7 +123,11 @@ def find(
     cfg = load_config(only_file(folder, "config.json", "config.y*ml", "*c4*.y*ml"), overrides)
     if (version := cfg.pop("VITFAST_FORMAT", VERSION)) != VERSION:
         raise ValueError(f"{name} has format version {version}; this vitfast reads {VERSION}")
-    names = only_file(folder, "labelmap.json", "*dicts*.json")
+    try:
+        names = only_file(folder, "labelmap.json", "*dicts*.json", "*class2ind.json", "*labelmap.tsv")
+    except ValueError as error:  # the caller may name one, or need none
+        warnings.warn(f"{error}, or name it as the label map", stacklevel=3)
+        names = None
     return cfg, weights, LabelMap.read(names) if names else None
 
 
@@ -138,7 +164,7 @@ def load_weights(model: nn.Module, path: Path, optional: dict[str, Tensor]) -> N
         raise ValueError(f"{path} does not fit the detector's settings: {listed}")
     if unused := [k for k in stored if k.startswith("backbone.") and k.endswith("weight") and k not in state]:
         raise ValueError(f"{path} is a deeper network than the settings describe: it has {unused[0]}")
-    model.load_state_dict(state, assign=True)
+    model.load_state_dict(state, assign=next(model.parameters()).is_meta)
 
 
 def save(

@@ -4,7 +4,8 @@ import ast
 import copy
 import difflib
 import os
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from vitfast.ops import CONVENTIONS
 BLOCKS = {"R-50-C4": (3, 4, 6), "R-101-C4": (3, 4, 23), "R-152-C4": (3, 8, 36)}
 STRIDE = 16
 
-_DEFAULTS = {
+DEFAULTS = {
     "MODEL": {
         "ATTRIBUTE_ON": False,
         "CLS_AGNOSTIC_BBOX_REG": False,
@@ -110,7 +111,7 @@ X152C4 = {
 GIVEN_BOXES = {"MODEL.RPN.FORCE_BOXES": True, "MODEL.ROI_BOX_HEAD.FORCE_BOXES": True}
 
 REGIONS = Range(1, 10**5)  # of one picture
-LIMITS = {  # of every number in `_DEFAULTS`, by the last part of its key
+LIMITS = {  # of every number in `DEFAULTS`, by the last part of its key
     name: allowed
     for allowed, names in {
         SHARE: "FG_IOU_THRESHOLD BG_IOU_THRESHOLD POSITIVE_FRACTION NMS NMS_THRESH SCORE_THRESH "
@@ -151,8 +152,22 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     **{f"MODEL.{part}_ON": (False,) for part in ("MASK", "KEYPOINT", "RETINANET", "RELATION")},
     "MODEL.RPN_ONLY": (False,),
     "TEST.OUTPUT_ATTRIBUTE_FEATURE": (False,),
+    # These come only in the dumps of the authors' own code.
+    **dict.fromkeys(("MODEL.BACKBONE.USE_BN", "MODEL.RESNETS.USE_SE"), (False,)),
+    "MODEL.RESNETS.BATCHNORM_EPS": (0,),
+    "MODEL.ROI_HEADS.NMS_TYPE": ("nms",),
+    "MODEL.ROI_HEADS.VOTING.ENABLED": (False,),
+    "MODEL.ROI_BOX_HEAD.POOLER_TYPE": ("ROIAlign",),
+    "TEST.BOX_ACTIVATION_FUNC": ("softmax",),
+}
+_OLDER_SPELLINGS = {
+    "MODEL.ROI_HEADS.NM_FILTER": "MODEL.ROI_HEADS.NMS_FILTER",
+    "INPUT.FLIP_PROB_TRAIN": "INPUT.HORIZONTAL_FLIP_PROB_TRAIN",
 }
 _SCRIPT_KEYS = ("MODEL.WEIGHT", "MODEL.DEVICE", "SOLVER.", "TEST.", "DATA", "OUTPUT_DIR")
+_AUGMENTATIONS = {
+    f"INPUT.{name}" for name in ("BRIGHTNESS", "CONTRAST", "SATURATION", "HUE", "VERTICAL_FLIP_PROB_TRAIN")
+}
 _LENGTHS = {"MODEL.ROI_HEADS.BBOX_REG_WEIGHTS": 4, "INPUT.PIXEL_MEAN": 3, "INPUT.PIXEL_STD": 3}
 _LONGEST_LIST = 256
 
@@ -193,15 +208,12 @@ def load_config(
 
 def make_config(tree: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Config:
     """A checked copy of `tree`, with defaults filled in. Keys that the detector never reads are kept."""
-    defaults, given = _flatten(_DEFAULTS), _flatten(tree)
-    for key, value in _flatten(overrides or {}).items():
-        if not (key in defaults or key in given or key in _CHOICES or key.startswith(_SCRIPT_KEYS)):
-            close = difflib.get_close_matches(key, defaults, 1, 0.3)
-            raise ValueError(f"there is no setting {key}" + (f"; did you mean {close[0]}?" if close else ""))
-        given[key] = value
+    defaults, given, changes = flatten(DEFAULTS), flatten(tree), flatten(overrides or {})
+    check_known(changes, given)
+    given |= changes
     cfg = Config()
     for key, value in (defaults | given).items():
-        value = _checked(key, _parsed(value), defaults[key]) if key in defaults else _parsed(value)
+        value = _checked(key, parsed(value), defaults[key]) if key in defaults else parsed(value)
         if value not in _CHOICES.get(key, (value,)):
             raise ValueError(f"{key} must be {' or '.join(map(repr, _CHOICES[key]))}, not {value!r}")
         if key not in defaults and key not in _CHOICES:
@@ -219,16 +231,41 @@ def make_config(tree: Mapping[str, Any], overrides: Mapping[str, Any] | None = N
     return cfg
 
 
-def _flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
-    def leaves(node: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def check_known(keys: Iterable[str], present: Container[str]) -> None:
+    defaults = flatten(DEFAULTS)
+    for key in keys:
+        if not (
+            key in {*defaults, *_CHOICES, *_AUGMENTATIONS} or key in present or key.startswith(_SCRIPT_KEYS)
+        ):
+            close = difflib.get_close_matches(key, defaults, 1, 0.3)
+            raise ValueError(f"there is no setting {key}" + (f"; did you mean {close[0]}?" if close else ""))
+
+
+def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted key. The original reads nested keys alone, so one that is there hides any other spelling."""
+
+    def leaves(node: Mapping[str, Any], path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
         for name, value in node.items():
-            key = prefix + str(name).strip().upper()
-            yield from leaves(value, key + ".") if isinstance(value, Mapping) else [(key, value)]
+            below = *path, str(name).strip().upper()
+            yield from leaves(value, below) if isinstance(value, Mapping) else [(below, value)]
 
-    return dict(leaves(tree, ""))
+    found = list(leaves(tree, ()))
+    nested = {".".join(path): value for path, value in found if "." not in "".join(path)}
+    flat = {}
+    for path, value in found:
+        key = _OLDER_SPELLINGS.get(spelt := ".".join(path), spelt)
+        flat[key] = nested.get(key, value)
+        if flat[key] is not value and parsed(flat[key]) != parsed(value):
+            kind = "flat key" if spelt == key else "older key"
+            warnings.warn(
+                f"the {kind} {spelt} = {value!r:.40} is ignored, as in the original: the nested "
+                f"{key} is {flat[key]!r:.40}",
+                stacklevel=3,
+            )
+    return flat
 
 
-def _parsed(value: Any) -> Any:
+def parsed(value: Any) -> Any:
     """The original's files hold Python literals, such as `(32, 64)`, which yaml reads as text."""
     if isinstance(value, str):
         try:

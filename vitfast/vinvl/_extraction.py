@@ -3,14 +3,13 @@
 Ranks never talk. Each journals its share, and whichever finds the journal complete writes the files.
 """
 
-import base64
 import hashlib
 import json
 import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,38 +20,48 @@ from tqdm import tqdm
 
 from vitfast.io import find_images, read_json, staged_folder, write_tsv
 from vitfast.training import fingerprint
-from vitfast.vinvl._extractor import RegionExtractor, Regions
+from vitfast.vinvl._datasets import Dataset, is_dataset
+from vitfast.vinvl._extractor import RegionExtractor
 from vitfast.vinvl._given_boxes import read_boxes
 from vitfast.vinvl._journal import Entry, Journal
+from vitfast.vinvl._pictures import TsvPicture
+from vitfast.vinvl._regions import Regions, to_fields
 
 VERSION = 1
 _DRAWN = "drawn"
 
 
-def keyed_images(sources: Sequence[str | os.PathLike[str]], style: str, out: Path) -> dict[str, Path]:
-    """By `style`: the path below the given folder without its suffix, that with it, or its last number."""
-    pictures: dict[str, Path] = {}
+def keyed_images(
+    sources: Sequence[str | os.PathLike[str]], style: str, out: Path
+) -> dict[str, Path | TsvPicture]:
+    """Each picture of these files, folders and data sets, by its key."""
+    pictures: dict[str, Path | TsvPicture] = {}
     for source in map(Path, sources):
-        # `out` may lie among the pictures.
-        drawn = os.path.relpath((out / _DRAWN).resolve(), source.resolve())
-        for path in find_images([source]):
-            name = Path(path.name) if path == source else path.relative_to(source)
-            if name.is_relative_to(drawn):
-                continue
-            key = (name if style == "name" else name.with_suffix("")).as_posix()
-            if style == "number":
-                if not (numbers := re.findall(r"[0-9]+", name.stem)):
-                    raise ValueError(f"{path}: --key number needs a number in every file name")
-                key = str(int(numbers[-1]))
+        for key, picture in Dataset(source).pictures() if is_dataset(source) else _files(source, style, out):
             key = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in key).strip() or "_"
-            if pictures.setdefault(key, path) != path:
-                raise ValueError(f"{pictures[key]} and {path} would share the key {key!r}; see --key")
+            if pictures.setdefault(key, picture) != picture:
+                raise ValueError(f"{pictures[key]} and {picture} would share the key {key!r}; see --key")
     return pictures
+
+
+def _files(source: Path, style: str, out: Path) -> Iterator[tuple[str, Path]]:
+    """By `style`: the path below the given folder without its suffix, that with it, or its last number."""
+    drawn = os.path.relpath((out / _DRAWN).resolve(), source.resolve())  # `out` may lie among the pictures
+    for path in find_images([source]):
+        name = Path(path.name) if path == source else path.relative_to(source)
+        if name.is_relative_to(drawn):
+            continue
+        if style != "number":
+            yield (name if style == "name" else name.with_suffix("")).as_posix(), path
+        elif numbers := re.findall(r"[0-9]+", name.stem):
+            yield str(int(numbers[-1])), path
+        else:
+            raise ValueError(f"{path}: --key number needs a number in every file name")
 
 
 @dataclass
 class Extraction:
-    pictures: dict[str, Path]
+    pictures: dict[str, Path | TsvPicture]
     out: Path
     layout: str  # "caption" or "retrieval"
     name: str
@@ -80,9 +89,25 @@ class Extraction:
         plan = self._plan(extractor)
         self.out.mkdir(parents=True, exist_ok=True)
         with self._lock:
-            if self._start(plan):
-                return read_json(self._manifest)
-            self._journal.refresh()
+            if not (finished := self._start(plan, draw)):
+                self._journal.refresh()
+        if not finished:
+            self._extract(extractor, rank, ranks, draw, report)
+        with self._lock:
+            if not self._start(plan):
+                self._journal.refresh()
+                if len(self._journal.entries) < len(self.pictures):
+                    return None
+                self._finish(plan)
+            if draw:  # those of an earlier run, which did not draw
+                stored = Regions.read(self.out / self._file_names()[0])
+                for key in (key for key in stored if not os.path.lexists(self._drawing(key))):
+                    self._draw(key, stored[key], extractor.white)
+            return read_json(self._manifest)
+
+    def _extract(
+        self, extractor: RegionExtractor, rank: int, ranks: int, draw: bool, report: Callable[[str], None]
+    ) -> None:
         pictures = list(self.pictures.items())
         share = range(rank, len(pictures), ranks)
         left = [number for number in share if number not in self._journal.entries]
@@ -98,27 +123,26 @@ class Extraction:
             disable=rank > 0,
         )
         for number, result in zip(progress, results, strict=True):
-            key, path = pictures[number]
             if isinstance(result, ValueError):
                 report(str(result))
                 self._journal.append(number, json.dumps(str(result)))
                 continue
+            self._journal.append(number, *to_fields(result))
             if draw:
-                drawn = self.out / _DRAWN / f"{key}.jpg"
-                drawn.parent.mkdir(parents=True, exist_ok=True)
-                result.draw(path).save(drawn, quality=90)
-            self._journal.append(number, *_fields(result))
-        with self._lock:
-            if not self._start(plan):
-                self._journal.refresh()
-                if len(self._journal.entries) < len(pictures):
-                    return None
-                self._finish(plan)
-            return read_json(self._manifest)
+                self._draw(pictures[number][0], result, extractor.white)
+
+    def _drawing(self, key: str) -> Path:
+        """A data set's keys are any text, and must not lead out of the folder."""
+        parts = (part if part.strip(".") else f"%{part}" for part in key.split("/"))
+        return self.out / _DRAWN / f"{'/'.join(parts)}.jpg"
+
+    def _draw(self, key: str, regions: Regions, white: float | None) -> None:
+        with staged_folder((path := self._drawing(key)).parent, replace=False) as stage:
+            regions.draw(self.pictures[key], white).save(stage / path.name, "JPEG", quality=90)
 
     def _plan(self, extractor: RegionExtractor) -> dict[str, Any]:
         """What must not change between the first row and the last."""
-        listing = [(key, path.stat().st_size) for key, path in self.pictures.items()]
+        listing = [(key, _size(picture)) for key, picture in self.pictures.items()]
         return {
             "version": VERSION,
             "layout": self.layout,
@@ -126,10 +150,11 @@ class Extraction:
             "pictures": hashlib.sha256(json.dumps(listing).encode()).hexdigest(),
             "boxes": self._boxes and fingerprint(x.tolist() for x in self._boxes.values()),
             "dtype": str(extractor.dtype).removeprefix("torch."),
+            "white": extractor.white,
             **extractor.identity(),
         }
 
-    def _start(self, plan: dict[str, Any]) -> bool:
+    def _start(self, plan: dict[str, Any], draw: bool = False) -> bool:
         """Whether the work is finished already. Refuses to mix with or overwrite anything else."""
         finished, begun = self._manifest.exists(), self._work / "plan.json"
         if finished or begun.exists():
@@ -139,9 +164,11 @@ class Extraction:
                     f"{self.out} holds an extraction with other {' and '.join(changed)}: choose another "
                     f"--out or --name, or delete {'its files' if finished else self._work}"
                 )
-        elif taken := [name for name in self._file_names() if (self.out / name).exists()]:
-            raise ValueError(f"{self.out / taken[0]} exists already: choose another --out or --name")
         else:
+            names = self._file_names()
+            indices = [name.removesuffix("tsv") + "lineidx" for name in names[:2]]
+            _refuse_taken(self.out / name for name in (*names, *indices))
+            _refuse_taken(map(self._drawing, self.pictures if draw else ()))
             with staged_folder(self._work) as stage:
                 (stage / begun.name).write_text(json.dumps(plan))
         if finished:
@@ -156,6 +183,19 @@ class Extraction:
         return "features.tsv", "predictions.tsv", "imageid2idx.json"
 
     def _finish(self, plan: dict[str, Any]) -> None:
+        """A file leaves the stage once, so a name that is taken is never this extraction's own."""
+        stage = self._work / "whole"  # here, so that what a kill leaves behind goes with the journal
+        if not stage.exists():
+            shutil.rmtree(unfinished := self._work / "files", ignore_errors=True)
+            self._write(unfinished, plan)
+            unfinished.rename(stage)
+        paths = sorted(stage.iterdir(), key=lambda path: path.name == self._manifest.name)
+        _refuse_taken((self.out / path.name for path in paths), "move it away, and run this again")
+        for path in paths:
+            path.rename(self.out / path.name)  # the manifest last: it says that the rest is whole
+        shutil.rmtree(self._work)
+
+    def _write(self, stage: Path, plan: dict[str, Any]) -> None:
         features, labels, index = self._file_names()
         rows: dict[str, Entry] = {}
         unreadable: dict[str, str] = {}
@@ -175,8 +215,6 @@ class Extraction:
                 caption = f'{{"num_boxes": {count}, "features": "{values}"}}'
                 yield [key, caption] if self.layout == "caption" else [key, count, values]
 
-        stage = self._work / "files"  # here, so that what a kill leaves behind goes with the journal
-        shutil.rmtree(stage, ignore_errors=True)
         write_tsv(stage / labels, label_rows())
         write_tsv(stage / features, feature_rows())
         if self.layout == "caption":
@@ -188,14 +226,17 @@ class Extraction:
             (stage / index).write_text(json.dumps({key: row for row, key in enumerate(rows)}))
         manifest = plan | {"rows": len(rows), "unreadable": unreadable}
         (stage / self._manifest.name).write_text(json.dumps(manifest, indent=1) + "\n")
-        for path in sorted(stage.iterdir(), key=lambda path: path.name == self._manifest.name):
+        for path in stage.iterdir():
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
-            path.replace(self.out / path.name)  # the manifest last: it says that the rest is whole
-        shutil.rmtree(self._work)
 
 
-def _fields(regions: Regions) -> tuple[str, int, str]:
-    record = {"image_h": regions.size[1], "image_w": regions.size[0], "objects": regions.objects()}
-    values = base64.b64encode(regions.features.numpy().astype("<f4").tobytes()).decode()
-    return json.dumps(record), len(regions), values
+def _size(picture: Path | TsvPicture) -> int | list[int]:
+    if isinstance(picture, Path):
+        return picture.stat().st_size
+    return [picture.file.path.stat().st_size, picture.row]
+
+
+def _refuse_taken(paths: Iterable[Path], advice: str = "choose another --out") -> None:
+    if taken := next(filter(os.path.lexists, paths), None):
+        raise ValueError(f"{taken} exists already: {advice}")

@@ -1,6 +1,5 @@
 """From pictures to the regions that OSCAR+ reads."""
 
-import colorsys
 import copy
 import hashlib
 import itertools
@@ -9,25 +8,24 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 from torch import Tensor
 
-from vitfast.io import BATCH, open_image, upright_rgb
+from vitfast.io import BATCH, WHITE
+from vitfast.training import fingerprint
 from vitfast.vinvl._boxes import BoxList
 from vitfast.vinvl._checkpoints import WHAT_TO_GET, LabelMap
 from vitfast.vinvl._config import GIVEN_BOXES, make_config
 from vitfast.vinvl._given_boxes import check_within
 from vitfast.vinvl._inputs import prepare
 from vitfast.vinvl._model import AttrRCNN
+from vitfast.vinvl._pictures import Picture, open_picture
+from vitfast.vinvl._regions import POSITION_VALUES, Regions
 
-Picture = str | os.PathLike[str] | Image.Image
-
-_POSITION_VALUES = 6
 _WINDOW = 4  # batches that are read ahead, and searched for pictures of one size
 _MOST_READ_AHEAD = 256  # pictures
 
@@ -38,55 +36,6 @@ class _Loaded(NamedTuple):
     boxes: BoxList | None  # to describe, scaled as the pixels are
 
 
-@dataclass(frozen=True)
-class Regions:
-    """What the detector found in one picture. Tensors are float32 and on the CPU.
-
-    Args:
-        size: the upright picture's (width, height).
-        boxes: (n,4) as x1, y1, x2, y2, in its pixels.
-        names, scores: each region's class, and its probability.
-        attributes: for each region, the names of its attributes with their scores, best first.
-        features: (n,2054): the 2048 pooled values, then the box's corners and sides as shares of `size`.
-    """
-
-    size: tuple[int, int]
-    boxes: Tensor
-    names: list[str]
-    scores: Tensor
-    attributes: list[dict[str, float]]
-    features: Tensor
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def objects(self) -> list[dict[str, Any]]:
-        """The regions as Oscar's label files list them."""
-        rows = zip(self.names, self.boxes.tolist(), self.scores.tolist(), self.attributes, strict=True)
-        return [
-            {"class": name, "rect": box, "conf": score, "attributes": [*own], "attr_scores": [*own.values()]}
-            for name, box, score, own in rows
-        ]
-
-    def draw(self, picture: Picture) -> Image.Image:
-        """A copy of the picture with each box, its best attribute, its name and its score.
-
-        Args:
-            picture: the path or PIL image that these regions are of.
-        """
-        canvas = _open(picture)
-        pen, line = ImageDraw.Draw(canvas), max(1, max(canvas.size) // 400)
-        font = ImageFont.load_default(max(10, max(canvas.size) // 60))
-        for index, region in reversed(list(enumerate(self.objects()))):  # the best ends up on top
-            colour = tuple(round(255 * part) for part in colorsys.hsv_to_rgb(index * 0.618 % 1, 0.6, 1))
-            x1, y1, x2, y2 = region["rect"]
-            text = " ".join([*region["attributes"][:1], region["class"], f"{region['conf']:.2f}"])
-            pen.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=colour, width=line)
-            pen.rectangle(pen.textbbox((x1, y1), text, font, "lt"), colour)
-            pen.text((x1, y1), text, "black", font, "lt")
-        return canvas
-
-
 class RegionExtractor:
     """A frozen detector with its pre- and post-processing.
 
@@ -94,12 +43,15 @@ class RegionExtractor:
         detector: what `AttrRCNN.from_pretrained` takes, or a model, which is copied.
         nms_filter: 2 is class-agnostic. Released OSCAR+ checkpoints were reportedly trained on 1.
         overrides: other settings, by dotted key.
-        label_map: a JSON file of names, if none lies beside the weights.
+        label_map: a file of names, if none lies beside the weights.
         device: by default a GPU if there is one.
         dtype: of the convolutions. Scores and boxes are computed in float32.
         batch_size: the most pictures in one pass. Only those of one size share a pass, since padding would
             make a picture's features depend on its neighbours.
+        white: the value of white in pictures of 16 bits or more, such as 4095.
     """
+
+    white: float | None = None
 
     def __init__(
         self,
@@ -111,7 +63,10 @@ class RegionExtractor:
         device: torch.device | str | None = None,
         dtype: torch.dtype = torch.float32,
         batch_size: int | None = None,
+        white: float | None = None,
     ) -> None:
+        if white is not None:
+            self.white = WHITE.check("white", white)
         if batch_size is not None:
             BATCH.check("batch_size", batch_size)
         settings = {"MODEL.ROI_HEADS.NMS_FILTER": nms_filter, "TEST.IGNORE_BOX_REGRESSION": True}
@@ -131,7 +86,7 @@ class RegionExtractor:
             )
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self.model, self.label_map = model.to(device)._freeze(dtype), names
-        self.dtype, self.width = dtype, model.roi_heads.box.feature_extractor.width + _POSITION_VALUES
+        self.dtype, self.width = dtype, model.roi_heads.box.feature_extractor.width + POSITION_VALUES
         self.batch_size = batch_size or (1 if device.type == "cpu" else 8)
 
     @overload
@@ -202,8 +157,12 @@ class RegionExtractor:
             "settings": json.loads(json.dumps(settings, default=str)),
         }
 
+    def digest(self) -> str:
+        """A digest of all that decides a picture's regions, with every weight."""
+        return fingerprint(self.model, self.identity(), str(self.dtype), self.white)
+
     def _load(self, picture: Picture, boxes: Any, must_fit: bool = False) -> _Loaded:
-        pixels = prepare(self.model.cfg, image := _open(picture))
+        pixels = prepare(self.model.cfg, image := open_picture(picture, self.white))
         if boxes is None:
             return _Loaded(pixels, image.size, None)
         given = BoxList(boxes, image.size)
@@ -235,9 +194,3 @@ class RegionExtractor:
             attributes,
             torch.cat([fields["box_features"].cpu(), corners, corners[:, 2:] - corners[:, :2]], 1),
         )
-
-
-def _open(picture: Picture) -> Image.Image:
-    if not isinstance(picture, (str, os.PathLike, Image.Image)):
-        raise TypeError(f"a picture is a path or a PIL image, not {type(picture).__name__}")
-    return upright_rgb(picture) if isinstance(picture, Image.Image) else open_image(picture)

@@ -13,7 +13,7 @@ from vitfast.vinvl._config import REGIONS
 _OVERHANG = 0.1  # how far a box may reach past its picture, as a share of that side
 
 
-def read_boxes(path: Path, pictures: Mapping[str, Path]) -> dict[str, Tensor]:
+def read_boxes(path: Path, pictures: Mapping[str, object]) -> dict[str, Tensor]:
     """(n,4) for the key of each of `pictures`. Other keys are passed over."""
     boxes: dict[str, Tensor] = {}
     for key, record, where in _records(path):

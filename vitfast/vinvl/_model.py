@@ -113,7 +113,7 @@ class AttrRCNN(nn.Module):
             if self.training:
                 losses = _losses.proposal_losses(cfg, anchors, logits, deltas, limits, given)
             else:
-                _refuse_overflow(logits)
+                _refuse_overflow(logits, deltas)
         if self.training:
             return self._head_losses(features, proposals, given) | losses
         return self._detect(features, proposals, sizes)
@@ -142,7 +142,7 @@ class AttrRCNN(nn.Module):
         pooled = box.feature_extractor(features, proposals)
         regress = not (cfg.TEST.IGNORE_BOX_REGRESSION or cfg.MODEL.ROI_BOX_HEAD.FORCE_BOXES)
         logits, deltas = box.predictor(pooled, regress)
-        _refuse_overflow(logits)
+        _refuse_overflow(logits, deltas)
         results, rows = _filters.detections(cfg, logits, deltas, pooled, proposals, sizes)
         if not cfg.MODEL.ATTRIBUTE_ON:
             return results
@@ -155,6 +155,7 @@ class AttrRCNN(nn.Module):
         logits = self.attribute.predictor(
             pooled, torch.cat([result.get_field("labels") for result in results])
         )
+        _refuse_overflow(logits)
         for result, own in zip(results, logits.split([len(result) for result in results]), strict=True):
             scores, labels = _filters.top_attributes(cfg, own)
             result.extra_fields.update(attr_labels=labels, attr_scores=scores)
@@ -171,7 +172,7 @@ class AttrRCNN(nn.Module):
         return self.eval().requires_grad_(False)
 
 
-def _refuse_overflow(logits: Tensor) -> None:
+def _refuse_overflow(*outputs: Tensor | None) -> None:
     """NaN would fail every threshold, and pass for a picture with nothing in it."""
-    if not logits.isfinite().all():
+    if not torch.stack([x.isfinite().all() for x in outputs if x is not None]).all():
         raise ValueError("the detector's scores are not finite: check its input and weights, or use float32")

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vitfast.vinvl._extractor import Picture, RegionExtractor, Regions
+from vitfast.vinvl._extractor import RegionExtractor
 from vitfast.vinvl._model import AttrRCNN
+from vitfast.vinvl._pictures import Picture
+from vitfast.vinvl._regions import Regions
 
 Name = str | os.PathLike[str]
 
@@ -39,14 +41,13 @@ class _Reader:
     ) -> None:
         # Extraction alone should not pay for importing transformers.
         from vitfast import freeze
-        from vitfast.oscar import FeatureSource, Pipeline, Setup
+        from vitfast.oscar import FeatureSource, Pipeline
 
         self._pipeline = Pipeline.load(model, self._task, answers)
         trained_on = self._pipeline.setup.detector
         if not isinstance(detector, RegionExtractor):
             stored = dict(trained_on.settings) if trained_on else {}
-            # The original's checkpoints were reportedly trained on the features of mode 1.
-            usual = stored.pop("MODEL.ROI_HEADS.NMS_FILTER", 1 if Setup.stored(model) is None else 2)
+            usual = stored.pop("MODEL.ROI_HEADS.NMS_FILTER", 2)
             overrides = {**stored, **(options.pop("overrides", None) or {})}
             detector = RegionExtractor(detector, **{"nms_filter": usual, **options}, overrides=overrides)
         elif options:
@@ -66,7 +67,10 @@ class _Reader:
         from vitfast.oscar import Image
 
         regions = picture if isinstance(picture, Regions) else self.extractor(picture)
-        return Image(regions.features, regions.names, regions.scores.tolist())
+        if len(regions) and (width := regions.features.shape[1]) != self.extractor.width:
+            raise ValueError(f"these regions are {width} wide, but the model reads {self.extractor.width}")
+        features = regions.features.reshape(len(regions), self.extractor.width)
+        return Image(features, regions.names, regions.scores.tolist())
 
 
 class Captioner(_Reader):
@@ -112,7 +116,7 @@ class Answerer(_Reader):
         """The best answers. For several questions, pass `extractor(picture)` to run the detector once."""
         if top < 1:
             raise ValueError(f"top must be at least 1, not {top}")
-        (answers,) = self._pipeline.answer(_texts("question", [question]), [self._look(picture)], top)
+        (answers,) = self._pipeline.answer(checked_texts("question", [question]), [self._look(picture)], top)
         return [Scored(*answer) for answer in answers]
 
 
@@ -131,12 +135,12 @@ class Matcher(_Reader):
 
     def __call__(self, picture: Picture | Regions, texts: str | Iterable[str]) -> list[Scored]:
         """Each text in turn, with the probability that it describes the picture."""
-        texts = _texts("texts", [texts] if isinstance(texts, str) else list(texts))
+        texts = checked_texts("texts", [texts] if isinstance(texts, str) else list(texts))
         scores = self._pipeline.match(texts, [self._look(picture)])[0].tolist()
         return [Scored(*pair) for pair in zip(texts, scores, strict=True)]
 
 
-def _texts(name: str, texts: Sequence[str]) -> Sequence[str]:
+def checked_texts(name: str, texts: Sequence[str]) -> Sequence[str]:
     if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
         raise ValueError(f"{name} must be text, and not empty")
     return texts

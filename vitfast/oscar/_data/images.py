@@ -1,6 +1,7 @@
 """Region features and detected tags, by image key. Only keys and offsets are held in memory."""
 
 import base64
+import functools
 import itertools
 import json
 import operator
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vitfast.io import TsvFile, read_json
+from vitfast.io import TsvFile, picture_size, read_json
 from vitfast.oscar._data.pickles import StoredTensor, load_pickle
 from vitfast.oscar._encoder import check_width
 from vitfast.oscar._inputs import Image
@@ -71,23 +72,44 @@ class KeyedTsv:
 
 
 class FeatureTsv(KeyedTsv):
-    """Either layout: key and JSON, or key, count and base64."""
+    """Either of Oscar's layouts, or scene_graph_benchmark's objects, which each carry their `feature`."""
 
     def read(self, key: str) -> tuple[Tensor, str]:
         values, where = self.values(key)
-        with reading(
-            where, "a whole row of features: a count and base64, or JSON with num_boxes and features"
-        ):
+        expected = "a whole row of features: a count and base64, or JSON with num_boxes and features"
+        with reading(where, expected):
             record = (
                 json.loads(values[0]) if len(values) == 1 else {"num_boxes": values[0], "features": values[1]}
             )
-            if isinstance(record, list) or "objects" in record:
-                raise ValueError("these are a detector's objects, which lack the six position values")
+            has_objects = isinstance(record, list) or "objects" in record
+        if has_objects:
+            return self._from_objects(key, record, where), where
+        with reading(where, expected):
             count = int(record["num_boxes"])
             numbers = np.frombuffer(base64.b64decode(record["features"], validate=True), "<f4")
             if not 0 <= count <= len(numbers) or (len(numbers) % count if count else len(numbers)):
                 raise ValueError(f"{len(numbers)} numbers do not make {count} regions")
         return torch.tensor(numbers).view(count, len(numbers) // max(count, 1)), where
+
+    def _from_objects(self, key: str, record: Any, where: str) -> Tensor:
+        with reading(where, "objects that each have a feature, and a rect for the six position values"):
+            if not (objects := record if isinstance(record, list) else record["objects"]):
+                return torch.empty(0, 0)
+            pooled = [np.frombuffer(base64.b64decode(x["feature"], validate=True), "<f4") for x in objects]
+            boxes = np.array([x["rect"] for x in objects], np.float32).reshape(len(objects), 4)
+            features = np.stack(pooled)
+            size = (int(record["image_w"]), int(record["image_h"])) if "image_w" in record else None
+        corners = torch.from_numpy(boxes) / torch.tensor(2 * (size or picture_size(*self._sizes.values(key))))
+        return torch.cat([torch.from_numpy(features), corners, corners[:, 2:] - corners[:, :2]], 1)
+
+    @functools.cached_property
+    def _sizes(self) -> KeyedTsv:
+        if len(found := list(self.path.parent.glob("*hw.tsv"))) != 1:
+            raise ValueError(
+                f"{self.path} does not tell its pictures' sizes, which the six position values need: put "
+                "the data set's hw file beside it, as the only *hw.tsv"
+            )
+        return KeyedTsv(found[0])
 
 
 class FeatureDict:
@@ -196,6 +218,8 @@ def feature_files(given: Sequence[Path], beside: Path, names: Sequence[str] = ()
             found.append(file)
         elif others := sorted(place.glob("*feature.tsv")):
             found += others
+        elif (place / "predictions.tsv").exists():  # scene_graph_benchmark's holds the features too
+            found.append(place / "predictions.tsv")
         else:
             raise FileNotFoundError(f"{place} holds no {' or '.join(p.name for p in usual)}: give --features")
     return list(dict.fromkeys(found))

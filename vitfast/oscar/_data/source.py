@@ -25,7 +25,7 @@ _DECISIVE = (  # the settings that change a picture's regions, and that the weig
 
 
 class FeatureSource(NamedTuple):
-    weights: str  # a digest
+    weights: str  # a digest, or empty if they are unknown
     settings: dict[str, Any]  # by dotted key
 
     @classmethod
@@ -39,12 +39,16 @@ class FeatureSource(NamedTuple):
         """`what` says that `other` differs from this one, and is followed by the differences."""
         if other is None:
             return
-        found = ["it has other weights"] if other.weights != self.weights else []
+        found = ["it has other weights"] if self.weights not in ("", other.weights) else []
         for key, value in self.settings.items():
             if (own := other.settings.get(key, value)) != value:
                 found.append(f"{key} is {own}, not {value}")
         if found:
             warnings.warn(f"{what}: {'; '.join(found)}", stacklevel=2)
+
+
+# Oscar's own checkpoints were trained on the features of mode 1, its maintainer says.
+RELEASED = FeatureSource("", {"MODEL.ROI_HEADS.NMS_FILTER": 1})
 
 
 def manifest_of(features: Path) -> Path | None:
