@@ -15,6 +15,7 @@ from vitfast.cli import (
     _info,
     _oscar,
     _photos,
+    _search,
     _selftest,
     _vinvl,
     _vit_bert,
@@ -24,7 +25,19 @@ from vitfast.cli._memory import advice, ran_out
 
 __all__ = ["main"]
 
-_COMMANDS = (_classify, _baselines, _vit_bert, _oscar, _photos, _extract, _vinvl, _info, _selftest, _bench)
+_COMMANDS = (
+    _classify,
+    _baselines,
+    _vit_bert,
+    _oscar,
+    _search,
+    _photos,
+    _extract,
+    _vinvl,
+    _info,
+    _selftest,
+    _bench,
+)
 
 
 def _parser() -> Parser:

@@ -11,6 +11,7 @@ from vitfast.vinvl._evaluation import Evaluation
 from vitfast.vinvl._extraction import Extraction, keyed_images
 from vitfast.vinvl._extractor import RegionExtractor
 from vitfast.vinvl._model import AttrRCNN
+from vitfast.vinvl._photo_index import Hit, PhotoIndex
 from vitfast.vinvl._photos import Answerer, Captioner, Matcher, Scored, checked_texts
 from vitfast.vinvl._regions import Regions
 from vitfast.vinvl._start import from_detector, from_imagenet, new_detector
@@ -22,8 +23,10 @@ __all__ = [
     "BoxList",
     "Captioner",
     "DetectronCheckpointer",
+    "Hit",
     "LabelMap",
     "Matcher",
+    "PhotoIndex",
     "RegionExtractor",
     "Regions",
     "Scored",
