@@ -15,6 +15,7 @@ from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu, skip_emulated_bf16
 from tests.support.detectors import NARROW, random_detector
 from vitfast._bench.measure import assert_agree
 from vitfast.vinvl import AttrRCNN
+from vitfast.vinvl._model import freeze_detector
 
 REGIONS = 50  # as many as OSCAR+ reads
 
@@ -40,7 +41,11 @@ def test_extraction(race, tiny, dtype, reach):
     )
     model = random_detector(counts, NARROW if tiny else {}).to(race.device)
     image = 60 * torch.randn((3, 64, 96) if tiny else (3, 600, 800), device=race.device)
-    plain, ours, last = PlainDetector(model.cfg, model.state_dict()), copy.deepcopy(model)._freeze(dtype), {}
+    plain, ours, last = (
+        PlainDetector(model.cfg, model.state_dict()),
+        freeze_detector(copy.deepcopy(model), dtype, None),
+        {},
+    )
 
     @torch.inference_mode()
     def run_ours():

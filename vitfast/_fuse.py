@@ -3,7 +3,6 @@
 import importlib
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
 from vitfast.nn import DropIn, Plan, adopt, mark_frozen
@@ -93,10 +92,10 @@ def freeze(model: Model, *, precision: str | None = None, cuda_graphs: bool = Fa
     has_encoder = adoptions or any(hasattr(type(module), "_adapter") for module in model.modules())
     if precision and not (has_encoder or (folding and precision == "bfloat16")):
         raise ValueError(f"{type(model).__name__} holds no encoder that vitfast can run in {precision}")
-    for module in folding:
-        module._freeze(torch.bfloat16 if precision == "bfloat16" else None)
     _adopt_all(adoptions, refusals)
     mark_frozen(model, precision, cuda_graphs)
+    for module in folding:
+        module._freeze()
     return model
 
 

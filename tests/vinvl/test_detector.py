@@ -113,7 +113,8 @@ def test_bfloat16_keeps_boxes_in_float32(way, image, monkeypatch):
     monkeypatch.setattr(_layers, "_MOST_CONVOLVED_WEIGHTS", 32)
     model = random_detector({"MODEL.RPN.ANCHOR_SIZES": (32, 1000)})
     low = copy.deepcopy(model)
-    low = {"frozen": low._freeze, "cast": low.to, "autocast": lambda _: low}[way](torch.bfloat16)
+    if way != "autocast":
+        low = vitfast.freeze(low, precision="bfloat16") if way == "frozen" else low.bfloat16()
     with torch.autocast("cpu", enabled=way == "autocast"):
         (found,) = low(image)
     assert torch.equal(low.rpn.anchor_generator(2, 2), model.rpn.anchor_generator(2, 2))

@@ -22,7 +22,7 @@ from vitfast.vinvl._checkpoints import WHAT_TO_GET, LabelMap
 from vitfast.vinvl._config import GIVEN_BOXES, make_config
 from vitfast.vinvl._given_boxes import check_within
 from vitfast.vinvl._inputs import prepare
-from vitfast.vinvl._model import AttrRCNN
+from vitfast.vinvl._model import AttrRCNN, freeze_detector
 from vitfast.vinvl._pictures import Picture, open_picture
 from vitfast.vinvl._regions import POSITION_VALUES, Regions
 
@@ -85,7 +85,7 @@ class RegionExtractor:
                 f"the label map has {len(names.classes)} classes, but the detector ids 1 to {classes - 1}"
             )
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        self.model, self.label_map = model.to(device)._freeze(dtype), names
+        self.model, self.label_map = freeze_detector(model.to(device), dtype, None), names
         self.dtype, self.width = dtype, model.roi_heads.box.feature_extractor.width + POSITION_VALUES
         self.batch_size = batch_size or (1 if device.type == "cpu" else 8)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from vitfast.nn import is_plain
 from vitfast.vinvl._config import STRIDE, Config
-from vitfast.vinvl._layers import Folded, normal, pointwise, precisely
+from vitfast.vinvl._layers import Folded, is_pointwise, narrowed, normal, pointwise, precisely
 from vitfast.vinvl._resnet import Bottleneck, make_stage, stage_width
 from vitfast.vinvl._roi_align import RegionGrid
 
@@ -32,12 +32,16 @@ class RegionFeatures(nn.Module):
         if not len(joined):
             return joined.new_zeros(0, self.width)
         images = torch.cat([torch.full_like(own[:, 0], i, dtype=torch.int64) for i, own in enumerate(boxes)])
-        grid = RegionGrid(joined / STRIDE, images, features.shape[2:], self.bins, self.samples)
+        with narrowed(self.head, features):
+            return self._in_chunks(features, joined / STRIDE, images)
+
+    def _in_chunks(self, features: Tensor, boxes: Tensor, images: Tensor) -> Tensor:
+        grid = RegionGrid(boxes, images, features.shape[2:], self.bins, self.samples)
         stage = self._hoisted(features, grid) or (lambda regions: self.head(grid.pool(features, regions)))
         values = _CHUNK_VALUES.get(features.device.type, _CHUNK_VALUES["other"])
-        chunks = -(-len(joined) * self.bins**2 * self.width // values)
-        size = -(-len(joined) // chunks)
-        starts = range(0, len(joined), size)
+        chunks = -(-len(boxes) * self.bins**2 * self.width // values)
+        size = -(-len(boxes) // chunks)
+        starts = range(0, len(boxes), size)
         return torch.cat([stage(slice(i, i + size)).mean((2, 3), dtype=torch.float32) for i in starts])
 
     def _hoisted(self, features: Tensor, grid: RegionGrid) -> Callable[[slice], Tensor] | None:
@@ -52,7 +56,9 @@ class RegionFeatures(nn.Module):
         if len(self.head) > 1 or len(blocks) < len(self.head[0]):
             return None
         openers = [layer for layer in (blocks[0].conv1, blocks[0].shortcut) if isinstance(layer, Folded)]
-        if len(openers) < 2:
+        if len(openers) < 2 or not all(
+            is_pointwise(x.conv) and len(set(x.conv.stride)) == 1 for x in openers
+        ):
             return None
         maps = [pointwise(features, layer.weight) for layer in openers]
 

@@ -1,8 +1,9 @@
 """Convolutions with their frozen batch norms folded in, and what keeps box arithmetic in float32."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from vitfast.nn import is_plain
 from vitfast.ops import linear, needs_grad
 
 Layer = Callable[[Tensor], Tensor]
+Weighted = TypeVar("Weighted", nn.Conv2d, nn.Linear)
 
 _MOST_CONVOLVED_WEIGHTS = 2**20  # oneDNN repacks them at each call
 
@@ -39,7 +41,6 @@ class FrozenBatchNorm2d(WideBuffers):
         super().__init__()
         for name, value in {"weight": gain, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}.items():
             self.register_buffer(name, torch.full((channels,), value))
-        self.only_shifts = False  # set by `absorb_scale`
 
     def scale_and_shift(self) -> tuple[Tensor, Tensor]:
         scale = self.weight * self.running_var.rsqrt()
@@ -48,10 +49,6 @@ class FrozenBatchNorm2d(WideBuffers):
     def forward(self, x: Tensor) -> Tensor:
         scale, shift = self.scale_and_shift()
         return torch.addcmul(shift[:, None, None], x, scale[:, None, None]).to(x.dtype)
-
-    def _load_from_state_dict(self, *args: Any) -> None:
-        self.only_shifts = False
-        super()._load_from_state_dict(*args)
 
 
 @dataclass
@@ -64,12 +61,16 @@ class Folded:
 
     def __call__(self, x: Tensor) -> Tensor:
         conv = self.conv
-        if conv.kernel_size != (1, 1) or conv.groups > 1:
+        if not is_pointwise(conv):
             return F.conv2d(x, self.weight, self.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
         if conv.stride != (1, 1):
             # Given the stride and few channels, oneDNN overruns a buffer in backward: oneDNN issue 6035.
             x = x[:, :, :: conv.stride[0], :: conv.stride[1]].contiguous(memory_format=torch.channels_last)
         return pointwise(x, self.weight, self.bias)
+
+
+def is_pointwise(conv: nn.Conv2d) -> bool:
+    return conv.kernel_size == (1, 1) and conv.groups == 1 and conv.padding == (0, 0)
 
 
 def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -82,27 +83,26 @@ def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def fold(conv: nn.Module, norm: nn.Module) -> Layer:
     """Gradients flow through the folded weight. Modules that the user changed are called as they are."""
-    if not (is_plain(conv, nn.Conv2d) and is_plain(norm, FrozenBatchNorm2d) and conv.bias is None):
+    is_known = is_plain(conv, nn.Conv2d) and is_plain(norm, FrozenBatchNorm2d)
+    if not (is_known and conv.bias is None and conv.padding_mode == "zeros"):
         return lambda x: norm(conv(x))
-    if norm.only_shifts:
-        return Folded(conv.weight, norm.bias.to(conv.weight.dtype), conv)
     scale, shift = norm.scale_and_shift()
     dtype = conv.weight.dtype
     return Folded((conv.weight * scale.view(-1, 1, 1, 1)).to(dtype), shift.to(dtype), conv)
 
 
-@torch.no_grad()
-def absorb_scale(conv: nn.Module, norm: nn.Module) -> None:
-    """Fold for good. The pair still computes the same function, so its `state_dict` stays valid."""
-    if isinstance(folded := fold(conv, norm), Folded) and isinstance(norm, FrozenBatchNorm2d):
-        folded.conv.weight.data = folded.weight.contiguous(memory_format=torch.channels_last)
-        norm.bias.copy_(norm.scale_and_shift()[1])
-        norm.weight.fill_(1), norm.running_mean.fill_(0), norm.running_var.fill_(1)
-        norm.only_shifts = True
-
-
 def in_dtype_of(module: nn.Module, x: Tensor) -> Tensor:
     return x.to(next((param.dtype for param in module.parameters() if param.is_floating_point()), x.dtype))
+
+
+def narrowed(part: nn.Module, x: Tensor) -> AbstractContextManager[object]:
+    """In which torch runs a part that was frozen in bfloat16."""
+    frozen = vars(part).get("_frozen")
+    return (
+        torch.autocast(x.device.type, torch.bfloat16)
+        if frozen and frozen.precision == "bfloat16"
+        else nullcontext()
+    )
 
 
 def precisely(layer: nn.Module, x: Tensor) -> Tensor:
@@ -111,7 +111,7 @@ def precisely(layer: nn.Module, x: Tensor) -> Tensor:
         return layer(in_dtype_of(layer, x)).float()
 
 
-def normal(layer: nn.Conv2d | nn.Linear, std: float) -> Any:
+def normal(layer: Weighted, std: float) -> Weighted:
     nn.init.normal_(layer.weight, std=std)
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)

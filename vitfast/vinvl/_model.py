@@ -15,9 +15,9 @@ from vitfast.vinvl._checkpoints import LabelMap
 from vitfast.vinvl._config import make_config
 from vitfast.vinvl._heads import AttributePredictor, BoxPredictor, Head, RegionFeatures
 from vitfast.vinvl._inputs import as_batch, checked_targets
-from vitfast.vinvl._layers import absorb_scale
+from vitfast.vinvl._layers import narrowed
 from vitfast.vinvl._proposals import ProposalNetwork, propose
-from vitfast.vinvl._resnet import Bottleneck, Stem, make_backbone, stage_width
+from vitfast.vinvl._resnet import make_backbone, stage_width
 
 
 class AttrRCNN(nn.Module):
@@ -103,7 +103,9 @@ class AttrRCNN(nn.Module):
         given = []
         if self.training or cfg.MODEL.RPN.FORCE_BOXES:
             given = [target.to(device) for target in checked_targets(cfg, targets, sizes, self.training)]
-        features, limits = self.backbone(batch), torch.tensor(sizes, dtype=torch.float32, device=device)
+        with narrowed(self.backbone, batch):
+            features = self.backbone(batch)
+        limits = torch.tensor(sizes, dtype=torch.float32, device=device)
         losses = {}
         if cfg.MODEL.RPN.FORCE_BOXES:
             proposals = [target.bbox[:0] if self.training else target.bbox for target in given]
@@ -162,14 +164,21 @@ class AttrRCNN(nn.Module):
         return results
 
     def _freeze(self, dtype: torch.dtype | None = None) -> Self:
-        """For inference: fold the norms for good, then round all but the small output layers to `dtype`."""
-        for module in self.modules():
-            if isinstance(module, (Stem, Bottleneck)):
-                for conv, norm in module.pairs():
-                    absorb_scale(conv, norm)
-                module.to(dtype=dtype)
-        self.rpn.head.conv.to(dtype=dtype, memory_format=torch.channels_last)
-        return self.eval().requires_grad_(False)
+        return self if dtype is None else freeze_detector(self, dtype, None)
+
+
+def freeze_detector(model: AttrRCNN, dtype: torch.dtype, precision: str | None) -> AttrRCNN:
+    """As --dtype and --precision ask. It may cast the convolutions, so the model must be a copy."""
+    from vitfast import freeze
+
+    if dtype not in (torch.float32, torch.bfloat16):
+        for part in (
+            model.backbone,
+            model.rpn.head.conv,
+            *filter(lambda x: isinstance(x, RegionFeatures), model.modules()),
+        ):
+            part.to(dtype)
+    return freeze(model, precision=precision or ("bfloat16" if dtype == torch.bfloat16 else None))
 
 
 def _refuse_overflow(*outputs: Tensor | None) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from vitfast import ops
 from vitfast.vinvl import _boxes
 from vitfast.vinvl._config import STRIDE, Config
-from vitfast.vinvl._layers import WideBuffers, normal, precisely
+from vitfast.vinvl._layers import WideBuffers, narrowed, normal, precisely
 
 
 class AnchorGenerator(nn.Module):
@@ -35,7 +35,8 @@ class ProposalHead(nn.Module):
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Objectness logits (B,N) and deltas (B,N,4), in the anchors' order."""
-        hidden = self.conv(features).relu()
+        with narrowed(self.conv, features):
+            hidden = self.conv(features).relu()
         logits, deltas = (precisely(f, hidden).permute(0, 2, 3, 1) for f in (self.cls_logits, self.bbox_pred))
         return logits.flatten(1), deltas.reshape(len(features), -1, 4)
 

@@ -53,15 +53,13 @@ class Bottleneck(nn.Module):
         self.bn2 = FrozenBatchNorm2d(inner)
         self.conv3, self.bn3 = _conv(inner, outputs, 1), FrozenBatchNorm2d(outputs, _BRANCH_GAIN)
 
-    def pairs(self) -> list[tuple[nn.Module, nn.Module]]:
-        pairs: list = [(self.conv1, self.bn1), (self.conv2, self.bn2), (self.conv3, self.bn3)]
-        if is_plain(self.downsample, nn.Sequential) and len(self.downsample) == 2:
-            pairs.append(tuple(self.downsample))
-        return pairs
-
     def folded(self) -> Block:
-        conv1, conv2, conv3, *shortcut = (fold(*pair) for pair in self.pairs())
-        return Block(conv1, conv2, conv3, shortcut[0] if shortcut else self.downsample)
+        shortcut: Layer | None = self.downsample
+        if is_plain(self.downsample, nn.Sequential) and len(self.downsample) == 2:
+            shortcut = fold(*self.downsample)
+        return Block(
+            fold(self.conv1, self.bn1), fold(self.conv2, self.bn2), fold(self.conv3, self.bn3), shortcut
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.folded()(x)
@@ -73,9 +71,6 @@ class Stem(nn.Module):
         width = cfg.MODEL.RESNETS.STEM_OUT_CHANNELS
         spread = (_PIXEL_SPREAD if cfg.INPUT.TO_BGR255 else _PIXEL_SPREAD / 255) / cfg.INPUT.PIXEL_STD[0]
         self.conv1, self.bn1 = _conv(3, width, 7, 2), FrozenBatchNorm2d(width, 1 / spread)
-
-    def pairs(self) -> list[tuple[nn.Module, nn.Module]]:
-        return [(self.conv1, self.bn1)]
 
     def forward(self, images: Tensor) -> Tensor:
         images = in_dtype_of(self, images).contiguous(memory_format=torch.channels_last)
