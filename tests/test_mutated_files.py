@@ -7,7 +7,7 @@ import pytest
 
 from vitfast.io._tables import read_table
 from vitfast.vinvl import LabelMap, load_config
-from vitfast.vinvl._coco import Aliases, read_coco
+from vitfast.vinvl._coco import Aliases, read_annotations
 
 COCO = {
     "categories": [{"id": 1, "name": "cat"}],
@@ -35,7 +35,7 @@ READERS = {
     "rows.jsonl": (table, '{"sentence": "one", "label": 1}\n{"sentence": "two", "label": 0}\n'),
     "rows.json": (table, '[{"sentence": "one", "label": 1},\n{"sentence": "two", "label": 0}]'),
     "aliases.txt": (Aliases, "cat,kitten\ndog,puppy\n"),
-    "coco.json": (lambda path: read_coco(path, path.parent), json.dumps(COCO)),
+    "coco.json": (lambda path: read_annotations(path, path.parent), json.dumps(COCO)),
     "labelmap.json": (LabelMap.read, '{"label_to_idx": {"cat": 1}, "attribute_to_idx": {"red": 1}}'),
     "detector.yaml": (load_config, SETTINGS),
 }

@@ -1,5 +1,6 @@
 import pytest
 
+from vitfast.cli import _parser
 from vitfast.cli._config import Parser
 from vitfast.cli._training import add_training_options, settings_from
 
@@ -37,3 +38,33 @@ def test_a_misspelt_option_is_named(tmp_path, capsys):
 def test_given_epochs_win_over_default_steps():
     assert settings_from(parse("--out", "run", steps=7)).steps == 7
     assert settings_from(parse("--out", "run", "--epochs", 2, steps=7)).steps is None
+
+
+def test_the_command_is_kept_with_its_config_spelt_out(tmp_path):
+    (path := tmp_path / "a.toml").write_text("lr = 0.5")
+    command = settings_from(parse("--out", "run", "--config", path)).command
+    assert command[command.index("fit") :][:5] == ["fit", "--lr=0.5", f"--config={path}", "--out", "run"]
+
+
+PRETRAIN = "vit-bert pretrain --images a --text b"
+CAPTION = "oscar finetune caption --model a --train b"
+
+
+@pytest.mark.parametrize(
+    ("line", "idle"),
+    [
+        (f"{PRETRAIN} --beta 0.3 --text-teacher t --alpha 0.2", []),
+        (f"{PRETRAIN} --no-masking", []),
+        (f"{PRETRAIN} --no-masking --beta 0.5 --inter 3", ["--beta", "--interval"]),
+        (f"{PRETRAIN} --alpha 0.2", ["--alpha"]),
+        (f"{PRETRAIN} --only images --text-teacher t --temperature 2", ["--text-teacher", "--temperature"]),
+        (f"{PRETRAIN} --steps 5 --epochs 2 --eval-every 2", ["--epochs", "--eval-every"]),
+        (f"{PRETRAIN} --epochs 2 --eval-every 2 --eval-text c", []),
+        (f"{CAPTION} --num-beams 3 --samples 2", ["--num-beams", "--samples"]),
+        (f"{CAPTION} --valid c --num-beams 3 --constrained --length-penalty 2", ["--length-penalty"]),
+        ("vinvl train --data a --aliases b", ["--aliases"]),
+    ],
+)
+def test_an_option_that_can_have_no_effect_is_named(recwarn, tmp_path, line, idle):
+    settings_from(_parser().parse_args([*line.split(), "--out", str(tmp_path)]))
+    assert [str(warning.message).split()[0] for warning in recwarn] == idle

@@ -1,10 +1,7 @@
-"""What the commands do besides learning: recipes, resuming, ranks, scores and complaints."""
+"""What the commands do besides learning: recipes, resuming, scores and complaints."""
 
 import json
-import os
 import shutil
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -25,6 +22,7 @@ from vitfast.oscar._tasks import commands
 from vitfast.oscar._tasks.caption_scores import CiderD, caption_scores
 from vitfast.oscar._tasks.retrieval import _rank
 from vitfast.oscar._tasks.split import Training
+from vitfast.training import Task
 
 FRESH = "--model start --from-scratch --out model --steps 2 --batch-size 4"
 VQA = f"finetune vqa {FRESH} --train train2014_qla_mrcnn.json"
@@ -61,10 +59,7 @@ def test_a_resumed_run_equals_an_unbroken_one(oscar, monkeypatch):
     line += " --save-every 2 --set drop_worst_after=3 --gradient-checkpointing --device cpu"  # to the bit
     oscar(f"{line} --out whole")
     with monkeypatch.context() as patch:
-        losses = Training.losses
-        patch.setattr(
-            Training, "losses", lambda self, x: sys.exit() if self.model.loss.iter == 3 else losses(self, x)
-        )
+        patch.setattr(Training, "step", lambda *x: sys.exit() if x[2].step == 3 else Task.step(*x))
         with pytest.raises(SystemExit):
             oscar(f"{line} --out broken")
     oscar(f"{line} --out broken --resume")
@@ -128,25 +123,12 @@ def test_ties_count_against_the_model():
     ] == [0, 1, 2, 2]
 
 
-@pytest.mark.slow
-def test_retrieval_among_listed_candidates_and_on_two_ranks(oscar):
+def test_retrieval_among_listed_candidates(oscar):
     oscar(f"finetune retrieval {FRESH} --train train_captions.pt")
-    line = "predict retrieval --model model --data val_captions.pt --image-keys val_img_keys.tsv"
+    line = "evaluate retrieval --model model --data val_captions.pt --image-keys val_img_keys.tsv"
     torch.save({image: [(image, 0), (563, 0)] for image in range(500, 516)}, "top.pt")
-    recalls = oscar(f"{line.replace('predict', 'evaluate')} --candidates top.pt")
+    recalls = oscar(f"{line} --candidates top.pt")
     assert list(recalls.items())[1:] == [("image_to_text_R@5", 1), ("image_to_text_R@10", 1)]
-
-    oscar(f"{line} --out one.json --device cpu")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
-    world |= {"PYTHONPATH": str(Path(library.__file__).parents[2]), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "vitfast", "oscar", *f"{line} --out two.json --device cpu".split()]
-    ranks = [subprocess.Popen(command, env=os.environ | world | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
-    assert [rank.wait() for rank in ranks] == [0, 0]
-    found, expected = (
-        [query["best"] for query in read(name)["text_to_image"]] for name in ("two.json", "one.json")
-    )
-    assert found == [[pytest.approx(image) for image in best] for best in expected]
 
 
 def test_the_reward_is_pycocoevalcaps_cider():

@@ -1,5 +1,6 @@
 """The paper's ablations and submissions, and mistakes that would otherwise give a plausible wrong number."""
 
+import itertools
 import json
 import random
 import shutil
@@ -8,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.oscar_files import (
     COLOURS,
@@ -28,7 +30,7 @@ from vitfast.cli import main
 from vitfast.io import TsvFile, write_tsv
 from vitfast.oscar._data.corpus import open_corpus
 from vitfast.oscar._tasks import commands
-from vitfast.training import Run
+from vitfast.training import Run, Settings
 
 FRESH = "--model start --from-scratch --out model --steps 2 --batch-size 4"
 WORDS, DECODER = "bert.embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"
@@ -119,10 +121,10 @@ def test_a_second_corpus_is_weighted(started, corpus):
     extra = f"--extra-dataset-file {corpus} --extra-loss-weight 0.2 --extra-textb-sample-mode 2"
     task, settings = started(f"pretrain {FRESH} --train val_corpus.yaml {extra} --dropout 0 --device cpu")
     assert [x.setup.layout.textb_sample_mode for x in (task.data, task.extra)] == [1, 2]
-    first, second = batch = next(task.batches(Run(settings)))
+    first, second = batch = next(task.batches(run := Run(settings)))
     assert not torch.equal(first["img_feats"], second["img_feats"])
     expected = 0.8 * task.model(**first)[0] + 0.2 * task.model(**second)[0]
-    torch.testing.assert_close(sum(task.losses(batch).values()), expected)
+    torch.testing.assert_close(sum(task.step([batch], run).values()), expected)
 
 
 def test_only_cocos_names_are_kept_on_request(started):
@@ -178,7 +180,7 @@ def test_one_key_for_two_pictures_is_refused_and_each_split_may_have_its_own(osc
     task, _ = started(
         f"{line} {shutil.copy('seen.feature.tsv', 'same.tsv')} --valid-features new.feature.tsv"
     )
-    splits = task.data, task._evaluate.args[0]
+    splits = task.data, task.held_out.split
     assert [split[0]["img_feats"][0].tolist() for split in splits] == [regions(i)[0].tolist() for i in (0, 4)]
 
 
@@ -188,6 +190,72 @@ def test_a_flag_that_would_do_nothing_is_named(started):
         started(f"{line} --set hidden_dropout_prb=0")
     with pytest.warns(UserWarning, match="--samples does nothing without --scst"):
         started(f"{line} --samples 3")
+    with pytest.warns(UserWarning, match="--set label_smoothing does nothing in this task"):
+        started(f"finetune nlvr2 {FRESH} --train nlvr2_val.json --set label_smoothing=0.1")
+
+
+@pytest.mark.parametrize(("step", "share"), [(2, 1), (3, 0.5)])
+def test_the_worst_tokens_of_a_whole_step_are_dropped_after_so_many_steps(started, step, share):
+    fields = "drop_worst_after=3 drop_worst_ratio=0.5"
+    task, _ = started(f"finetune caption {FRESH} --train val.yaml --dropout 0 --set {fields}")
+    (run := Run(Settings(batch_size=16, accumulate=4, device="cpu"))).step = step
+    batches = list(itertools.islice(task.batches(run), 4))
+    terms = torch.cat([task.losses(batch)["loss"] for batch in batches]).sort().values
+    for _ in range(2):  # calls do not count
+        torch.testing.assert_close(task.step(batches, run)["loss"], terms[: int(share * len(terms))].mean())
+
+
+def test_a_head_is_kept_for_the_same_answers_in_another_order(oscar, started):
+    line = "finetune gqa --train q.json --steps 1 --set classifier=mlp"
+    write_json(
+        Path("q.json"), [{"q": "what", "an": colour(i), "img_id": i, "o": ""} for i in range(100, 104)]
+    )
+    for name, answers in (("first.json", COLOURS), ("second.json", COLOURS[1:] + COLOURS[:1])):
+        write_json(Path(name), answers)
+    oscar(f"{line} --model start --from-scratch --answers first.json --out model")
+    task, _ = started(f"{line} --model model --answers second.json --out other")
+    before = load_file("model/model.safetensors")["classifier.2.weight"]
+    assert torch.equal(task.model.classifier[2].weight, before.roll(-1, 0))
+    assert "other answers" in oscar(
+        "evaluate gqa --model model --data q.json --answers second.json", fails=True
+    )
+    write_json(Path("second.json"), {"blue": 2, "green": 1, "pink": 3, "red": 0})
+    assert "ids do not rise" in oscar(f"{line} --model model --answers second.json --out other", fails=True)
+
+
+@pytest.mark.parametrize(
+    ("train", "use"),
+    [
+        ("finetune gqa --train gqa_bal_qla_val.json", "predict gqa --data gqa_bal_qla_val.json --out out"),
+        ("finetune nlvr2 --train nlvr2_val.json", "evaluate nlvr2 --data nlvr2_val.json"),
+        ("pretrain --train val_corpus.yaml", "evaluate pretrain --data val_corpus.yaml"),
+    ],
+)
+def test_logits_that_are_not_finite_are_no_answer(oscar, train, use):
+    oscar(f"{train} {FRESH}")
+    weights = load_file("model/model.safetensors")
+    weights["bert.pooler.dense.weight"][0, 0] = torch.nan
+    save_file({name: x.clone() for name, x in weights.items()}, "model/model.safetensors")
+    assert "not finite" in oscar(f"{use} --model model", fails=True)
+    assert not Path("out").exists()
+
+
+def test_a_prediction_replaces_no_input_and_goes_through_a_link(oscar):
+    oscar(f"finetune nlvr2 {FRESH} --train nlvr2_val.json")
+    line = "predict nlvr2 --model model --data nlvr2_val.json --out"
+    for name in ("nlvr2_val.json", "nlvr2_img_frcnn_feats.pt", "model/config.json"):
+        assert "is an input" in oscar(f"{line} {name}", fails=True)
+    Path("link").symlink_to("real.csv")
+    oscar(f"{line} link")
+    assert len(Path("real.csv").read_text().splitlines()) == len(read("nlvr2_val.json"))
+
+
+def test_sample_captions_go_to_tensorboard(oscar):
+    oscar(f"finetune caption {FRESH} --train val.yaml --max-gen-length 4")
+    oscar("predict caption --model model --data val.yaml --num-beams 1 --out out.json")
+    (event,) = EventAccumulator("model/logs").Reload().Tensors("samples/captions/text_summary")
+    expected = [f"    {row['image_id']}: {row['caption']}" for row in read("out.json")[:8]]
+    assert event.tensor_proto.string_val[0].decode().splitlines() == expected
 
 
 def test_fine_tuning_leaves_a_decoder_of_its_own_untied(oscar):

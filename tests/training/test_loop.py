@@ -1,4 +1,6 @@
+import json
 import random
+import shutil
 import sys
 
 import numpy as np
@@ -109,10 +111,64 @@ def test_a_fingerprint_follows_content_and_not_place(tmp_path):
     assert fingerprint(model) != fingerprint(Regression().model.bfloat16())
 
 
-def test_a_folder_with_another_model_is_left_alone(tmp_path):
-    (tmp_path / "model.safetensors").write_text("someone's weights")
+@pytest.mark.parametrize("resume", [False, True])
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin", "config.json", "metrics.json"])
+def test_a_folder_with_another_model_is_left_alone(tmp_path, name, resume):
+    (tmp_path / name).write_text("someone's")
+    (tmp_path / "logs").mkdir()
     with pytest.raises(ValueError, match="would overwrite"):
-        fit(Regression(), out=tmp_path, resume=True)
+        fit(task := Regression(), out=tmp_path, resume=resume)
+    assert (task.seen, {path.name for path in tmp_path.iterdir()}) == ([], {name, "logs"})
+
+
+class Saving(Regression):
+    def save(self, folder):
+        (folder / "weights[1]").write_text(str(self.model[2].bias.item()))
+
+
+def test_a_model_is_replaced_only_beside_its_own_checkpoint(tmp_path):
+    fit(Saving(), out=tmp_path)
+    saved = (path := tmp_path / "weights[1]").read_text()
+    path.unlink()  # as if killed between the checkpoint and the model
+    fit(Saving(), out=tmp_path, resume=True)
+    assert path.read_text() == saved
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(ValueError, match="would overwrite"):
+        fit(Saving(), out=tmp_path, resume=True, seed=1)
+    assert (path.read_text(), checkpoints(tmp_path)) == (saved, [])
+
+
+def test_each_launch_is_recorded_with_the_values_that_it_used(tmp_path):
+    fit(Regression(), out=tmp_path, steps=None, epochs=2, warmup=0.4, command=["fit", "--fast"])
+    fit(Regression(), out=tmp_path, resume=True, warmup=0.4, accumulate=2)
+    first, second = json.loads((tmp_path / "vitfast_run.json").read_text())["launches"]
+    assert (first["command"], first["first_step"], second["first_step"]) == (["fit", "--fast"], 0, 5)
+    assert first["settings"].items() >= {"steps": 5, "warmup": 2, "device": "cpu", "ranks": 1}.items()
+    assert (second["settings"]["accumulate"], second["recipe"]["lr"]) == (2, 0.01)
+
+
+class Ragged(Task):
+    """An example has as many terms as its index."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(1, 1), range(8))
+
+    def losses(self, batch):
+        return {"loss": self.model(batch.repeat_interleave(batch)[:, None].float())[:, 0].square()}
+
+
+@pytest.mark.parametrize("passes", [1, 4, 8])
+def test_a_vector_of_terms_has_one_mean_for_the_whole_step(passes):
+    task, indices = Ragged(), torch.arange(8)
+    whole = task.losses(indices)["loss"].mean()
+    values = task.step(indices.chunk(passes), Run(Settings(device="cpu")))
+    torch.testing.assert_close(values["loss"], whole)
+    torch.testing.assert_close(task.model.weight.grad, torch.autograd.grad(whole, task.model.weight)[0])
+
+
+def test_a_warm_up_that_outlasts_the_run_is_named():
+    with pytest.warns(UserWarning, match="takes 100 steps, the run only 8"):
+        fit(Regression(), warmup=100)
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -1,5 +1,7 @@
 """Merging a corpus, training on it and scoring the result."""
 
+import base64
+import contextlib
 import json
 import random
 from collections import Counter
@@ -11,15 +13,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torchvision.models.resnet import Bottleneck, ResNet
 
 from examples.shapes import DETECTOR, draw_scenes
-from tests.support.detectors import random_detector
-from vitfast.cli import main
+from tests.support.detectors import NARROW, random_detector
+from vitfast.cli import _vinvl, main
+from vitfast.io import write_tsv
 from vitfast.training import Run, Settings
+from vitfast.training._loop import _Loop
 from vitfast.vinvl import AttrRCNN, BoxList, LabelMap, RegionExtractor, _start, load_config
-from vitfast.vinvl._coco import Aliases, open_annotated, read_coco
-from vitfast.vinvl._corpus import Augmented, Corpus, class_aware_repeats
+from vitfast.vinvl._coco import Aliases, open_annotated, read_annotations
+from vitfast.vinvl._corpus import Augmented, Corpus, _jittered, class_aware_repeats
 from vitfast.vinvl._evaluation import Evaluation, Found
 from vitfast.vinvl._inputs import prepare
 from vitfast.vinvl._training import Detection
@@ -67,7 +72,7 @@ def test_merge(aliases, photos, tmp_path):
     options = ["--aliases", tmp_path / "aliases.txt", "--min-instances", 2, "--sample-to", 5]
     assert vinvl("merge", *sources, *options, "--out", tmp_path / "corpus") == 0
     corpus = Corpus(tmp_path / "corpus")
-    assert corpus.label_map == LabelMap({1: "bike", 2: "dog", 3: "couch"}, {1: "red"})
+    assert corpus.label_map == LabelMap({1: "bike", 2: "dog", 3: "Couch"}, {1: "Red"})
     examples = Counter(tuple(corpus[index]["labels"]) for index in range(len(corpus)))
     assert examples == {(1, 2): 8, (1, 1, 2): 8, (1, 3): 3, (3,): 10, (2, 2, 2): 2, (2, 2): 2}
     assert (corpus[8]["boxes"][0], corpus[8]["attributes"]) == ([2, 3, 21, 32], [[1], [], []])
@@ -103,7 +108,38 @@ def test_a_bad_annotation_is_named(part, change, message, photos, tmp_path):
     tree[part][0].update(change)
     path.write_text(json.dumps(tree))
     with pytest.raises(ValueError, match=message):
-        read_coco(path, photos)
+        read_annotations(path, photos)
+
+
+def test_a_data_set_of_the_original_gives_the_same_examples(photos, tmp_path):
+    coco = annotate(tmp_path / "a.json", [("Big_Dog", {"attributes": ["Red"]})], ["cat", "big dog"])
+    files = [photos / f"photo_{i:03}.png" for i in range(2)]
+    write_tsv(tmp_path / "img.tsv", [(x.stem, base64.b64encode(x.read_bytes()).decode()) for x in files])
+    box = {"rect": [2, 3, 21, 32]}
+    labels = (
+        [box | {"class": "Big_Dog", "attributes": ["Red"]}],
+        [box | {"class": x} for x in ("cat", "big dog")],
+    )
+    write_tsv(
+        tmp_path / "label.tsv", [(x.stem, json.dumps(own)) for x, own in zip(files, labels, strict=True)]
+    )
+    (dataset := tmp_path / "set.yaml").write_text("img: img.tsv\nlabel: label.tsv\n")
+    examples = []
+    for source in (coco, dataset):
+        with (
+            pytest.warns(UserWarning, match="called 'big dog'")
+            if source == coco
+            else contextlib.nullcontext()
+        ):
+            assert (
+                vinvl("merge", "--base", source, photos, 1, "--min-instances", 1, "--out", tmp_path / "c")
+                == 0
+            )
+        data = Augmented(Corpus(tmp_path / "c"), load_config(None, {"INPUT.MIN_SIZE_TRAIN": 40}))
+        assert data.corpus.label_map == LabelMap({1: "Big_Dog", 2: "cat"}, {1: "Red"})
+        random.seed(0)
+        examples.append([(x.pixels, x.target.bbox, x.target.extra_fields) for x in (data[0], data[1])])
+    torch.testing.assert_close(*examples, atol=0, rtol=0)
 
 
 def test_pictures_open_as_they_were_annotated(tmp_path):
@@ -135,16 +171,17 @@ def train(scenes, out, *options):
 
 def test_boxes_follow_the_scaling_and_the_flip(scenes):
     data = Augmented(Corpus(scenes / "corpus"), load_config(None, {"INPUT.MIN_SIZE_TRAIN": (64, 96)}))
+    data.cfg.INPUT.VERTICAL_FLIP_PROB_TRAIN = 0.5
     random.seed(0)
     seen = set()
-    for _ in range(16):
-        pixels, target = data[0]
-        seen.add((target.size, bool(target.bbox[0, 0] < target.bbox[1, 0])))
+    for _ in range(48):
+        pixels, target, _ = data[0]
+        seen.add((target.size, *target.bbox[0, :2].tolist()))
         ys, xs = (pixels.amax(0) - pixels.amin(0) > 100).nonzero().T
         extent = torch.stack([xs.min(), ys.min(), xs.max(), ys.max()]).float()
         expected = torch.cat([target.bbox[:, :2].amin(0), target.bbox[:, 2:].amax(0)])
         torch.testing.assert_close(extent, expected, atol=1.6, rtol=0)
-    assert len(seen) == 4
+    assert len(seen) == 8
 
 
 @pytest.mark.slow
@@ -188,6 +225,104 @@ def test_a_resumed_run_equals_an_unbroken_one(scenes, tmp_path, monkeypatch, cap
     assert train(scenes, tmp_path / "broken", *options, "--resume") == 0
     weights = [load_file(tmp_path / name / "model.safetensors") for name in ("whole", "broken")]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+@pytest.fixture
+def started(scenes, tmp_path, monkeypatch):
+    """Gives the loop that a command would run, and each group's rate at a step."""
+
+    def start(*options):
+        loops = []
+        monkeypatch.setattr(_vinvl, "train", lambda task, settings: loops.append(_Loop(task, Run(settings))))
+        assert vinvl("train", "--data", scenes / "corpus", "--out", tmp_path / "out", *options) == 0
+        (loop,) = loops
+        loop.task.batches(loop.run)
+
+        def rates(step):
+            loop.run.step = step
+            return pytest.approx([rate * loop.task.schedule(loop.run) for rate in loop.rates])
+
+        return loop, rates
+
+    return start
+
+
+def test_the_defaults_are_the_authors_recipe(started, detector):
+    narrow = [f"{key}={x}" for key, x in NARROW.items() if "RESNETS" in key or "BODY" in key]
+    loop, rates = started("--backbone", "none", "--set", *narrow)
+    scales = loop.task.model.cfg.INPUT
+    assert (scales.MIN_SIZE_TRAIN, scales.MAX_SIZE_TRAIN) == ((448, 512, 576, 640, 704, 768, 800), 1333)
+    assert [group["weight_decay"] for group in loop.optimizer.param_groups] == [5e-5, 0]
+    for step, rate in [(0, 0.005 / 3), (2000, 0.01 / 3), (4000, 0.005), (1_200_000, 0.0005)]:
+        assert rates(step) == [rate, 2 * rate]
+    assert started("--detector", detector)[1](4000) == [0.002, 0.004]
+
+
+SOLVER = {
+    **{
+        "BASE_LR": 0.1,
+        "BIAS_LR_FACTOR": 3,
+        "MOMENTUM": 0.5,
+        "WEIGHT_DECAY": "2e-05",
+        "WEIGHT_DECAY_BIAS": 0.25,
+    },
+    **{"MAX_ITER": 9, "STEPS": "(4, 6.0)", "GAMMA": 0.5, "IMS_PER_BATCH": 2, "GRAD_CLIP": False},
+    **{"WARMUP_ITERS": 2, "WARMUP_FACTOR": 0.2, "WARMUP_METHOD": "constant", "USE_LARC": False, "MIN_LR": 1},
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_yaml_is_followed_and_flags_win_over_it(started, tmp_path):
+    (path := tmp_path / "a.yaml").write_text(json.dumps(DETECTOR | {"SOLVER": SOLVER}))
+    loop, rates = started("--backbone", "none", "--settings", path)
+    assert (loop.run.steps, loop.run.settings.batch_size, loop.run.settings.clip) == (9, 2, 0)
+    assert [(x["weight_decay"], x["momentum"]) for x in loop.optimizer.param_groups] == [
+        (2e-5, 0.5),
+        (0.25, 0.5),
+    ]
+    for step, rate in [(1, 0.02), (3, 0.1), (4, 0.05), (6, 0.025)]:
+        assert rates(step) == [rate, 3 * rate]
+    _, rates = started("--backbone", "none", "--settings", path, "--lr", 1, "--set", "SOLVER.GAMMA=0.1")
+    assert rates(4) == [0.1, 0.3]
+
+
+def test_a_run_saves_the_settings_that_it_used_and_names_the_others(scenes, tmp_path):
+    unread = {"OUTPUT_DIR": "x", "SOLVER": SOLVER | {"USE_LARC": True, "STEPS": 1}}
+    tree = DETECTOR | unread | {"MODEL": DETECTOR["MODEL"] | {"WEIGHT": "x.pth", "ATTRIBUTE_ON": True}}
+    (path := tmp_path / "a.yaml").write_text(json.dumps(tree))
+    options = "--settings", path, "--steps", 2, "--warmup", 0, "--lr", 1e-3, "--set", "TEST.IMS_PER_BATCH=2"
+    with pytest.warns(UserWarning) as caught:  # noqa: PT030
+        assert train(scenes, tmp_path / "out", *options) == 0
+    for text in ("SOLVER.USE_LARC", "TEST.IMS_PER_BATCH", "MODEL.WEIGHT", "ATTRIBUTE_ON is False, not True"):
+        assert any(text in str(warning.message) for warning in caught)
+    saved = json.loads((tmp_path / "out/config.json").read_text())
+    assert (
+        saved["SOLVER"].items() >= {"BASE_LR": 1e-3, "MAX_ITER": 2, "IMS_PER_BATCH": 4, "GAMMA": 0.5}.items()
+    )
+    assert not {"OUTPUT_DIR", "WEIGHT", "USE_LARC"} & {*saved, *saved["MODEL"], *saved["SOLVER"]}
+    assert EventAccumulator(str(tmp_path / "out/logs")).Reload().Images("samples/boxes/0")[0].step == 2
+    assert (
+        vinvl("merge", "--base", scenes / "train.json", scenes / "train", 1, "--out", tmp_path / "out") == 1
+    )
+
+
+@pytest.mark.parametrize(
+    "setting", ["BASE_LR=fast", "MAX_ITER=0", "STEPS=(1, -2)", "WARMUP_METHOD=cosine", "MOMENTUM=None"]
+)
+def test_a_bad_solver_is_named(scenes, tmp_path, capsys, setting):
+    assert train(scenes, tmp_path, "--set", f"SOLVER.{setting}") == 1
+    assert f"SOLVER.{setting.partition('=')[0]} must be" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("key", ["BRIGHTNESS", "CONTRAST", "SATURATION", "HUE"])
+def test_colours_change_as_in_torchvision(key, photos, monkeypatch):
+    monkeypatch.setattr(random, "uniform", lambda low, high: low)
+    with Image.open(photos / "photo_001.png") as picture:
+        adjust = getattr(torchvision.transforms.functional, f"adjust_{key.lower()}")
+        assert (
+            _jittered(picture, {key: 0.2}).tobytes()
+            == adjust(picture, -0.2 if key == "HUE" else 0.8).tobytes()
+        )
 
 
 @pytest.mark.gpu

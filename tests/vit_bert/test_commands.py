@@ -38,6 +38,10 @@ def test_pretraining_learns_both_kinds_and_logs(world, pretrained, run):
     assert found == pytest.approx(metrics)
     log = EventAccumulator(str(pretrained / "logs")).Reload()
     assert log.Scalars("train/sparsity")[-1].value == 0.5
+    layers = [log.Scalars(f"train/sparsity/layer_{index:02}")[-1].value for index in range(2)]
+    assert layers[0] != layers[1]
+    assert sum(layers) / 2 == pytest.approx(0.5, abs=0.01)  # the last norm is in no layer
+    assert all(log.Scalars(f"train/{kind}_distillation_loss")[-1].value > 0 for kind in ("image", "text"))
     for name in ("image_loss", "text_loss"):
         assert log.Scalars(f"train/{name}")[-1].value < log.Scalars(f"train/{name}")[0].value
     assert log.Scalars("train/examples_per_second")[-1].value > 0

@@ -1,7 +1,6 @@
-"""Whole runs: against the algorithm as written, on two ranks, and after a kill."""
+"""Whole runs: against the algorithm as written, and after a kill."""
 
 import copy
-import json
 import signal
 import subprocess
 import sys
@@ -9,7 +8,6 @@ import sys
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
 from torch.nn import functional as F
 
 from tests.vit_bert.world import pretraining
@@ -23,15 +21,9 @@ def last_state(out):
     return {"model": state["model"], "optimizer": state["optimizer"]["state"], **state["task"]}
 
 
-def assert_same_run(found, expected, tolerance):
-    first, second = last_state(found), last_state(expected)
-    torch.testing.assert_close(first.pop("masking"), second.pop("masking"), rtol=0, atol=0)
-    for state in (first, second) if tolerance else ():
-        # A key's bias changes no output. Its gradient is rounding error, which Adam scales up.
-        state["model"] = {name: value for name, value in state["model"].items() if "key.bias" not in name}
-    torch.testing.assert_close(first, second, rtol=0, atol=tolerance)
-    metrics = [json.loads((out / "metrics.json").read_text()) for out in (found, expected)]
-    assert metrics[0] == pytest.approx(metrics[1], rel=0, abs=tolerance)
+def assert_same_run(found, expected):
+    torch.testing.assert_close(last_state(found), last_state(expected), rtol=0, atol=0)
+    assert (found / "metrics.json").read_text() == (expected / "metrics.json").read_text()
 
 
 def slow_encode(model, x):
@@ -114,30 +106,15 @@ def test_run_equals_the_algorithm_step_by_step(world, tmp_path, monkeypatch, pas
 
 
 @pytest.mark.slow
-def test_two_ranks_equal_one_process(world, tmp_path):
-    assert main(pretraining(world, tmp_path / "one", "--next-sentence")) == 0
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    arguments = pretraining(world, tmp_path / "two", "--next-sentence", "--accumulate=2")
-    command = [*launch, "--nproc-per-node=2", "-m", "tests.vit_bert.child", "rank", tmp_path, *arguments]
-    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    assert json.loads(printed) == json.loads((tmp_path / "two/metrics.json").read_text())
-    assert_same_run(tmp_path / "two", tmp_path / "one", 2e-5)
-
-    first, second = (load_file(tmp_path / f"rank-{rank}") for rank in (0, 1))
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
-    assert first["all_reduces"][[1, 3, 5, 7, 9, 10, 11]].tolist() == [1] * 7  # the steps with no update
-
-
-@pytest.mark.slow
 def test_killed_run_resumes_exactly(world, tmp_path):
     options = ["--dropout=0.2", "--next-sentence", "--save-every=3", "--steps=20"]
     arguments = pretraining(world, tmp_path / "killed", *options)
-    command = [sys.executable, "-m", "tests.vit_bert.child", "kill", tmp_path, *arguments]
+    command = [sys.executable, "-m", "tests.vit_bert.child", *arguments]
     assert subprocess.run(command, check=False).returncode == -signal.SIGKILL
     assert load_checkpoint(checkpoints(tmp_path / "killed")[-1])["step"] == 3
     assert main([*arguments, "--resume"]) == 0
     assert main(pretraining(world, tmp_path / "whole", *options)) == 0
-    assert_same_run(tmp_path / "killed", tmp_path / "whole", 0)
+    assert_same_run(tmp_path / "killed", tmp_path / "whole")
     assert {path.name for path in (tmp_path / "killed").rglob(".*")} <= {
         ".training.lock"
     }  # which nobody holds

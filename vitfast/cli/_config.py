@@ -17,7 +17,13 @@ def add_config_option(parser: argparse.ArgumentParser) -> None:
 
 
 class Parser(argparse.ArgumentParser):
-    """Puts a file's options before the command line's, so that both are checked alike and the latter win."""
+    """Puts a file's options before the command line's, so that both are checked alike and the latter win.
+
+    A command also gets `command`, all its words, and `given`, the flag of each option that
+    was not left to its default.
+    """
+
+    _given: dict[str, str]
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         args = sys.argv[1:] if args is None else list(args)
@@ -26,7 +32,16 @@ class Parser(argparse.ArgumentParser):
             add_config_option(finder)
             if path := finder.parse_known_args(args)[0].options_file:
                 args = [*self._flags(Path(path)), f"--config={path}", *args]  # which ends a list of values
-        return super().parse_known_args(args, namespace)
+        self._given = {}
+        namespace, rest = super().parse_known_args(args, namespace)
+        if not hasattr(namespace, "given"):  # the innermost parser ends first
+            namespace.command, namespace.given = [*self.prog.split(), *args], self._given
+        return namespace, rest
+
+    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+        if action.option_strings:
+            self._given[action.dest] = "/".join(action.option_strings)
+        return super()._get_values(action, arg_strings)
 
     def error(self, message: str) -> NoReturn:
         """One line, where argparse would bury it under the usage of every option."""

@@ -4,10 +4,10 @@ import argparse
 import dataclasses
 import json
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
+from vitfast.cli._no_effect import warn_of_no_effect
 from vitfast.cli._options import add_fields_option, add_precision_option, positive, precision_from, printable
 from vitfast.cli._training import add_evaluation_options, add_training_options, settings_from
 from vitfast.io import BATCH, SHARE
@@ -24,11 +24,6 @@ _CAPTIONING = "caption", "nocaps"
 _METRICS = "bleu", "meteor", "rouge", "cider", "spice"
 _DECODING = "num_beams", "length_penalty", "repetition_penalty", "min_constraints_to_satisfy"
 _FROM_RECIPE = dict.fromkeys(("steps", "epochs", "batch_size", "lr", "weight_decay", "warmup", "clip"))
-_NEEDED_BY = {
-    "scst": ("samples", "baseline", "cider_words"),
-    "valid": ("valid_features", "valid_labels"),
-    "extra_dataset_file": ("extra_loss_weight", "extra_textb_sample_mode"),
-}
 _SWITCH = argparse.BooleanOptionalAction
 
 
@@ -162,10 +157,6 @@ def _given(args: argparse.Namespace, kind: Any) -> dict[str, Any]:
 def _choices(args: argparse.Namespace) -> tuple[dict[str, Any], Any]:
     from vitfast.oscar import Layout, Options
 
-    for needed, names in _NEEDED_BY.items():
-        for name in names:
-            if getattr(args, name, None) is not None and not getattr(args, needed):
-                warnings.warn(f"--{name} does nothing without --{needed}".replace("_", "-"), stacklevel=1)
     decoding = {name: getattr(args, name) for name in _DECODING if hasattr(args, name)}
     return _given(args, Layout), Options(**_given(args, Options), decoding=decoding)
 
@@ -173,6 +164,7 @@ def _choices(args: argparse.Namespace) -> tuple[dict[str, Any], Any]:
 def _corpus(args: argparse.Namespace) -> None:
     from vitfast.oscar import make_corpus
 
+    warn_of_no_effect(args)
     counts = make_corpus(args.features, args.captions, args.questions, args.answers, args.out)
     print(
         "{captions} captions and {questions} questions about {images} images in".format(**counts),

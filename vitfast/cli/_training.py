@@ -7,9 +7,10 @@ import warnings
 from typing import Any
 
 from vitfast.cli._config import add_config_option
+from vitfast.cli._no_effect import warn_of_no_effect
 from vitfast.cli._options import add_device_options
 from vitfast.io import limits_of
-from vitfast.training import Settings, check_free
+from vitfast.training import Settings, check_out
 
 _OPTIONS = {
     "steps": "optimizer steps; wins over --epochs",
@@ -26,6 +27,7 @@ _OPTIONS = {
     "keep": "checkpoints to keep",
     "eval_every": "steps between evaluations; 0 for the end only",
     "log_every": "steps between TensorBoard points",
+    "timeout": "seconds that a rank waits for the others",
 }
 
 
@@ -38,7 +40,7 @@ def add_training_options(parser: argparse.ArgumentParser, **defaults: Any) -> No
 
 
 def add_evaluation_options(parser: argparse.ArgumentParser, **defaults: Any) -> None:
-    _add(parser, parser, ["batch_size", "workers"], defaults)
+    _add(parser, parser, ["batch_size", "workers", "timeout"], defaults)
 
 
 def settings_from(args: argparse.Namespace, **recipe: Any) -> Settings:
@@ -50,12 +52,19 @@ def settings_from(args: argparse.Namespace, **recipe: Any) -> Settings:
         warnings.warn("--epochs 0 only evaluates, and saves no model", stacklevel=1)
     if "epochs" in given:
         recipe.pop("steps", None)
-    if "out" in given and os.environ.get("RANK", "0") == "0":
-        check_free(given["out"])
+    if os.environ.get("RANK", "0") == "0":
+        warn_of_no_effect(args)
+        if "out" in given:
+            check_out(given["out"], args.resume)
     return Settings(**{**recipe, **given})
 
 
-def _add(parser: argparse.ArgumentParser, group: Any, names: list[str], defaults: dict[str, Any]) -> None:
+def _add(
+    parser: argparse.ArgumentParser,
+    group: argparse._ActionsContainer,
+    names: list[str],
+    defaults: dict[str, Any],
+) -> None:
     length = {name: defaults[name] for name in ("steps", "epochs") if defaults.get(name) is not None}
     parser.set_defaults(default_length=length)
     for name in names:

@@ -4,24 +4,41 @@ import argparse
 import json
 import os
 import sys
-from pathlib import Path
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from vitfast.cli._detector_options import add_set_option, detector_dtype
-from vitfast.cli._options import add_device_options, add_precision_option, positive, printable
+from vitfast.cli._no_effect import warn_of_no_effect
+from vitfast.cli._options import (
+    add_device_options,
+    add_precision_option,
+    add_white_option,
+    positive,
+    printable,
+)
 from vitfast.cli._training import add_training_options, settings_from
-from vitfast.io import WORKERS
+from vitfast.io import COUNT, WORKERS, check_vacant
+from vitfast.training import Run, Settings, stored_recipe, train
 
-_SCALES = {"INPUT.MIN_SIZE_TRAIN": (400, 500, 600, 700), "INPUT.MAX_SIZE_TRAIN": 1000}
-_ATTRIBUTE_LOSS_WEIGHT = 1.25
+if TYPE_CHECKING:
+    from vitfast.vinvl import AttrRCNN, Evaluation
+
+_FROM_SOLVER = (
+    "steps",
+    "epochs",
+    "batch_size",
+    "lr",
+    "weight_decay",
+    "warmup",
+    "clip",
+    "save_every",
+    "eval_every",
+)
 
 
 def add_command(commands: Any) -> None:
     parser = commands.add_parser("vinvl", help="train and score the object and attribute detector")
     actions = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    _add_merge(actions.add_parser("merge", help="build a corpus and vocabulary from COCO-format files"))
+    _add_merge(actions.add_parser("merge", help="build a corpus and vocabulary from annotation files"))
     _add_train(actions.add_parser("train", help="detection pre-training, or attribute fine-tuning"))
     _add_evaluate(actions.add_parser("evaluate", help="score detection, localisation and attributes"))
 
@@ -58,6 +75,7 @@ def _add_merge(parser: argparse.ArgumentParser) -> None:
 def _merge(args: argparse.Namespace) -> None:
     from vitfast.vinvl import COPIES, Aliases, Source, merge
 
+    warn_of_no_effect(args)
     sources = []
     for sampled, group in ((False, [args.base, *args.add]), (True, args.add_sampled)):
         for annotations, images, copies in group:
@@ -89,42 +107,32 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add_set_option(parser)
     parser.add_argument("--val", nargs=2, metavar=("ANNOTATIONS", "IMAGES"), help="to evaluate on")
     _add_aliases(parser)
-    parser.add_argument("--optimizer", choices=("sgd", "adamw"), default="sgd", help="(default: %(default)s)")
-    add_training_options(
-        parser, steps=1_800_000, batch_size=16, lr=0.01, weight_decay=1e-4, warmup=500, clip=10
+    parser.add_argument("--optimizer", choices=("sgd", "adamw"), help="(default: sgd)")
+    add_white_option(parser)
+    add_training_options(parser, **dict.fromkeys(_FROM_SOLVER))
+    parser.epilog = (
+        "What has no default here follows the SOLVER of --settings, or else the authors' recipe: 1,800,000 "
+        "steps of 16 pictures, a rate of 0.005 (0.002 with --detector) and 4,000 steps of warm-up."
     )
     parser.set_defaults(run=_train)
 
 
 def _train(args: argparse.Namespace) -> None:
-    from vitfast import vinvl
-    from vitfast.training import fingerprint, train
+    from vitfast.vinvl import Corpus, Recipe
 
-    settings, corpus = settings_from(args), vinvl.Corpus(args.data)
+    begun = stored_recipe(args.out) if args.resume else {}
+    options = {name: getattr(args, name) for name in ("backbone", "detector", "settings", "attributes")}
+    recipe = Recipe(**options, overrides=dict(args.set), optimizer=args.optimizer, begun=begun)
+    settings, corpus = settings_from(args, **recipe.solver.settings()), Corpus(args.data)
+    if not begun:
+        check_vacant(args.out, "labelmap.json")
     if args.attributes and not corpus.label_map.attributes:
         raise ValueError(
             f"--attributes: the base source of {args.data} has no attributes that are common enough"
         )
-    if args.detector and args.settings:
-        raise ValueError("--detector brings its own settings: change them with --set, not --settings")
-    overrides = {"MODEL.ATTRIBUTE_ON": args.attributes, "TEST.IGNORE_BOX_REGRESSION": False}
-    if args.attributes and not args.settings:
-        overrides["MODEL.ROI_ATTRIBUTE_HEAD.LOSS_WEIGHT"] = _ATTRIBUTE_LOSS_WEIGHT
-    overrides |= dict(args.set)
-    cfg = vinvl.load_config(args.settings, None if args.settings else _SCALES)
-    torch.manual_seed(settings.seed)
-    if args.detector:
-        model = vinvl.from_detector(args.detector, overrides, corpus.label_map)
-        moved_on = Path(args.detector).resolve() == Path(args.out).resolve()
-        start = None if moved_on else fingerprint(model.backbone)
-    elif args.backbone.lower() == "none":  # and so nothing worth freezing
-        overrides = {"MODEL.BACKBONE.FREEZE_CONV_BODY_AT": 0} | overrides
-        model, start = vinvl.new_detector(cfg, overrides, corpus.label_map), fingerprint(None)
-    else:
-        model = vinvl.from_imagenet(args.backbone, cfg, overrides, corpus.label_map)
-        start = fingerprint(model.backbone)
-    evaluation = args.val and _evaluation(model, args.val[0], args.val[1], args.aliases, {})
-    train(vinvl.Detection(model, corpus, evaluation, args.optimizer == "adamw", start), settings)
+    task = recipe.task(corpus, settings, args.white)
+    task.evaluation = args.val and _evaluation(task.model, args.val[0], args.val[1], args, {})
+    train(task, settings)
 
 
 def _add_evaluate(parser: argparse.ArgumentParser) -> None:
@@ -138,26 +146,30 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workers", type=WORKERS, default=0, metavar="N", help="data-loading processes of each rank"
     )
+    text = "seconds that a rank waits for the others (default: %(default)s)"
+    parser.add_argument("--timeout", type=COUNT, default=Settings.timeout, metavar="N", help=text)
+    add_white_option(parser)
     add_device_options(parser)
     add_precision_option(parser)
     parser.set_defaults(run=_evaluate)
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    from vitfast.training import Run, Settings
     from vitfast.vinvl import AttrRCNN
 
-    run, dtype = Run(Settings(device=args.device, workers=args.workers)), detector_dtype(args)
+    run, dtype = Run(settings_from(args)), detector_dtype(args)
     model = AttrRCNN.from_pretrained(args.detector, dict(args.set)).to(run.device)._freeze(dtype)
-    metrics = _evaluation(model, args.annotations, args.images, args.aliases, dict(args.set))(model, run)
+    metrics = _evaluation(model, args.annotations, args.images, args, dict(args.set))(model, run)
     if run.rank == 0:
         print(json.dumps(metrics, indent=2))
 
 
-def _evaluation(model: Any, annotations: str, images: str, aliases: str | None, overrides: Any) -> Any:
+def _evaluation(
+    model: "AttrRCNN", annotations: str, images: str, args: argparse.Namespace, overrides: dict[str, str]
+) -> "Evaluation":
     from vitfast.vinvl import Aliases, Evaluation
 
-    evaluation = Evaluation(model, annotations, images, Aliases(aliases), overrides)
+    evaluation = Evaluation(model, annotations, images, Aliases(args.aliases), overrides, args.white)
     for names, fate in (
         (evaluation.unknown, "classes that the detector lacks count only for localisation (see --aliases)"),
         (evaluation.unknown_attributes, "attributes that the detector lacks are not scored"),

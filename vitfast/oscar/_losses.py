@@ -1,11 +1,12 @@
 """The original's losses, in float32 or wider."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from vitfast.oscar._config import BertConfig
 
 IGNORED = -1
 
@@ -39,25 +40,35 @@ def token_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return total / (labels != IGNORED).sum().clamp(min=1)
 
 
-class CaptionLoss(nn.Module):
-    """KL divergence from smoothed targets. After `drop_worst_after` calls it leaves out the worst rows."""
+class TokenDivergence(nn.Module):
+    """Each row's KL divergence from its smoothed target."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: BertConfig) -> None:
         super().__init__()
         self.label_smoothing = getattr(config, "label_smoothing", 0)
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        log_probs = widened(logits).log_softmax(dim=1)
+        hit = log_probs.gather(1, target[:, None]).squeeze(1)
+        if not (smoothing := self.label_smoothing):
+            return -hit
+        kept, other = 1 - smoothing, smoothing / (logits.shape[1] - 1)  # no (rows, vocabulary) targets
+        entropy = -smoothing * math.log(other) - (kept * math.log(kept) if kept else 0)
+        return -entropy - (kept - other) * hit - other * log_probs.sum(dim=1)
+
+
+class CaptionLoss(TokenDivergence):
+    """The mean divergence. After `drop_worst_after` calls it leaves out the worst rows."""
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__(config)
         self.drop_worst_ratio = getattr(config, "drop_worst_ratio", 0)
         self.drop_worst_after = getattr(config, "drop_worst_after", 0)
         self.iter = 0
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
         self.iter += 1
-        log_probs = widened(logits).log_softmax(dim=1)
-        hit = log_probs.gather(1, target[:, None]).squeeze(1)
-        losses, smoothing = -hit, self.label_smoothing
-        if smoothing:  # in closed form, with no (rows, vocabulary) targets
-            kept, other = 1 - smoothing, smoothing / (logits.shape[1] - 1)
-            entropy = -smoothing * math.log(other) - (kept * math.log(kept) if kept else 0)
-            losses = -entropy - (kept - other) * hit - other * log_probs.sum(dim=1)
+        losses = super().forward(logits, target)
         if self.drop_worst_ratio > 0 and self.iter > self.drop_worst_after and len(losses) > 1:
             count = max(1, int(len(losses) * (1 - self.drop_worst_ratio)))
             losses = losses.topk(count, largest=False).values

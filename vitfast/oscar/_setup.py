@@ -1,7 +1,6 @@
 """What inference needs besides the weights: the task, its layout, its answers and its detector."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,8 +76,8 @@ class Setup:
         )
 
 
-def read_answers(path: PathLike) -> dict[str, int]:
-    """A pickled or JSON dict from answer to id, or a JSON list of answers."""
+def read_answers(path: PathLike, ordered: bool = True) -> dict[str, int]:
+    """A pickled or JSON dict from answer to id, or a JSON list. `ordered`: they stand for logits, in turn."""
     is_json = Path(path).suffix.lower() == ".json"
     answers = read_json(path, (dict, list)) if is_json else load_pickle(path)
     if isinstance(answers, list) and all(isinstance(text, str) for text in answers):
@@ -86,8 +85,11 @@ def read_answers(path: PathLike) -> dict[str, int]:
     ids = list(answers.values()) if isinstance(answers, dict) else []
     if not ids or not all(isinstance(label, int) for label in ids) or len(set(ids)) < len(ids):
         raise ValueError(f"{path}: expected each answer's text with an id of its own, as in ans2label.pkl")
-    if is_json and ids != sorted(ids):  # as a tool leaves it that sorts the keys
-        warnings.warn(f"{path}: the logits follow the order of its answers, and not their ids", stacklevel=2)
+    if ordered and is_json and ids != sorted(ids):  # as a tool leaves it that sorts the keys
+        raise ValueError(
+            f"{path}: its ids do not rise, so the logits may follow them or the file's order. "
+            "Sort it by id, or give the answers as a pickle or a list"
+        )
     return {str(text): label for text, label in answers.items()}
 
 

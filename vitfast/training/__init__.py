@@ -1,10 +1,11 @@
 """The one training loop. Subclass `Task`, and pass it to `train` with `Settings`."""
 
-from vitfast.training._lock import check_free
+from vitfast.training._checkpoint import stored_recipe
+from vitfast.training._folder import check_out
 from vitfast.training._loop import DivergedError, train
 from vitfast.training._recipe import config_recipe, fingerprint
 from vitfast.training._run import Run
 from vitfast.training._settings import Settings
-from vitfast.training._task import Task
+from vitfast.training._task import Sample, Task
 
 __all__ = ["DivergedError", "Run", "Settings", "Task", "fingerprint", "train"]

@@ -4,6 +4,8 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vitfast.io import STAGE_PREFIX, staged_folder
+from vitfast.io import STAGE_PREFIX, current_recipe, staged_folder
 
 FORMAT, VERSION = "vitfast-training-state", 1
 
@@ -43,6 +45,20 @@ def remove_unfinished(out: Path) -> None:
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
+    with _opened(path) as (tree, file):
+        return _decode(tree, file)
+
+
+def stored_recipe(out: str | os.PathLike[str]) -> dict[str, Any]:
+    """That of the run in a folder, or nothing if it holds none. No tensor is read."""
+    if not (found := checkpoints(Path(out))):
+        return {}
+    with _opened(found[-1]) as (tree, file):
+        return current_recipe(_decode(dict(tree["dict"])["recipe"], file))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, safe_open]]:
     try:
         with safe_open(path, "pt") as file:
             header = file.metadata() or {}
@@ -50,7 +66,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
                 raise ValueError(f"{path} holds no vitfast training state")
             if (version := header.get("version")) != str(VERSION):
                 raise ValueError(f"{path} has format version {version}; this vitfast reads {VERSION}")
-            return _decode(json.loads(header["tree"]), file)
+            yield json.loads(header["tree"]), file
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged ({error}). Remove it to resume from the one before") from error
 
@@ -70,7 +86,7 @@ def _encode(value: Any, name: str, tensors: dict[str, Tensor], storages: set[int
     return value
 
 
-def _decode(node: Any, file: Any) -> Any:
+def _decode(node: Any, file: safe_open) -> Any:
     match node:
         case {"tensor": name}:
             return torch.clone(file.get_tensor(name))  # not a view of a file that will be removed

@@ -1,16 +1,19 @@
 """The progress bar and the TensorBoard log, both kept by rank 0."""
 
 import sys
+import textwrap
 import time
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 from tqdm import tqdm
 
 from vitfast._extras import import_extra
 from vitfast.training._run import Run
+from vitfast.training._task import Sample
 
 
 class Log:
@@ -37,7 +40,7 @@ class Log:
             means = {name: fmean(window) for name, window in self._window.items()}
             examples = max(map(len, self._window.values())) * sum(size for _, size in run._sources)
             self._write("train", {**means, "examples_per_second": examples / self._seconds})
-            self._bar.set_postfix({name: means[name] for name in values}, refresh=False)
+            self._bar.set_postfix({name: means[name] for name in values if "/" not in name}, refresh=False)
             self._window.clear()
             self._seconds = 0.0
         self._bar.update()
@@ -50,6 +53,16 @@ class Log:
         if metrics and self._run.rank == 0:
             listed = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
             self._bar.write(f"step {self._run.step}: {listed}", file=sys.stderr)
+
+    def samples(self, samples: Mapping[str, Sample]) -> None:
+        if self._writer is None:
+            return
+        for name, sample in samples.items():
+            if isinstance(sample, str):  # indented, so that it is not read as Markdown
+                self._writer.add_text(f"samples/{name}", textwrap.indent(sample, "    "), self._run.step)
+            else:
+                pixels = np.asarray(sample.convert("RGB"))
+                self._writer.add_image(f"samples/{name}", pixels, self._run.step, dataformats="HWC")
 
     def flush(self) -> None:
         if self._writer is not None:

@@ -1,26 +1,26 @@
-"""The loop. A task makes its rank's gradients, and everything after that is the same for all tasks.
+"""The loop. A task makes a step's gradients, and everything after that is the same for all tasks."""
 
-The model is not wrapped in DistributedDataParallel, which cannot serve two backward passes that are merged.
-"""
-
+import glob
 import itertools
 import json
 import math
+import os
+import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from vitfast.io import staged_folder, write_json
+from vitfast.io import check_vacant, current_training_state, staged_folder, write_json
 from vitfast.training._checkpoint import checkpoints, load_checkpoint, remove_unfinished, save_checkpoint
-from vitfast.training._lock import claimed
+from vitfast.training._folder import METRICS_NAME, claimed, record_launch
 from vitfast.training._log import Log
 from vitfast.training._order import derive_seed, seed_host
 from vitfast.training._recipe import changes
+from vitfast.training._replica import Replica
 from vitfast.training._run import Run
 from vitfast.training._settings import Settings
 from vitfast.training._task import Task
@@ -35,14 +35,17 @@ def train(task: Task, settings: Settings) -> dict[str, float]:
 
     Args:
         task: the model, its data and its loss.
-        settings: the run's length, rate, device and folder. A folder that another run is using is refused.
+        settings: the run's length, rate, device and folder. A folder is refused if another run is using
+            it, or if it holds a model that is not this run's.
 
     Returns:
-        The last evaluation.
+        The last evaluation. No rank returns before all files are written.
     """
     run = Run(settings)
     with claimed(run):
-        return _train(_Loop(task, run))
+        metrics = _train(_Loop(task, run))
+    run.gather([])  # a barrier
+    return metrics
 
 
 def _train(loop: "_Loop") -> dict[str, float]:
@@ -54,12 +57,13 @@ def _train(loop: "_Loop") -> dict[str, float]:
             if run.step % settings.save_every == 0 or run.step == run.steps:
                 log.flush()
                 loop.save()
+                loop.show(log)
             if settings.eval_every and run.step % settings.eval_every == 0 and run.step < run.steps:
                 log.evaluation(loop.evaluate())
         log.evaluation(metrics := loop.evaluate())
     if loop.out is not None and run.rank == 0:
         with staged_folder(loop.out) as stage:
-            write_json(stage / "metrics.json", metrics)
+            write_json(stage / METRICS_NAME, metrics)
     return metrics
 
 
@@ -77,24 +81,27 @@ class _Loop:
         """Take up the last checkpoint, if there is one. Returns the batches from there on."""
         run, task = self.run, self.task
         found = [] if self.out is None else checkpoints(self.out)
-        if found and not run.settings.resume:
-            raise ValueError(f"{self.out} already holds a run: add --resume, or choose another --out")
-        if self.out is not None and any(self.out.glob("*.safetensors")) and not (self.out / "logs").is_dir():
-            raise ValueError(f"{self.out} holds a model that training would overwrite: choose another --out")
-        state = load_checkpoint(found[-1]) if found else {}
+        state = current_training_state(load_checkpoint(found[-1])) if found else {}
         run.step = state.get("step", 0)
         if len(set(run.gather([run.step]))) > 1:
             raise ValueError(f"the ranks see different checkpoints: {self.out} must be on a shared disk")
-        if self.out is not None and run.rank == 0:
-            remove_unfinished(self.out)
         batches = task.batches(run)
         self.recipe = self._recipe()
         if state:
             self._restore(state, found[-1])
-        elif run.ranks > 1:
-            for tensor in task.model.state_dict().values():
-                dist.broadcast(dense := tensor.contiguous(), 0)
-                tensor.copy_(dense)
+        if run.rank == 0 and run.step < run.steps < run.warmup_steps:
+            warnings.warn(
+                f"the warm-up takes {run.warmup_steps:,} steps, the run only {run.steps:,}: lower --warmup",
+                stacklevel=1,
+            )
+        if self.out is not None and run.rank == 0:
+            remove_unfinished(self.out)
+            record_launch(self.out, run, self.recipe)
+            if state and run.step >= run.steps:  # it may have been killed between its last two files
+                with staged_folder(self.out) as stage:
+                    task.save(stage)
+        if run.ranks > 1:
+            run._replica = Replica(task.model, self.params, run.device)
         return batches
 
     def step(self, batches: list[Any], log: Log) -> None:
@@ -103,7 +110,10 @@ class _Loop:
         factor = self.task.schedule(run)
         for group, rate in zip(optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * factor
-        values = self._average(self.task.step(batches, run))
+        values = self.task.step(batches, run)
+        if run._replica is not None:
+            run._replica.finish_step()
+            values = self._average(values)
         scaler.unscale_(optimizer)
         norm = torch.nn.utils.get_total_norm([param.grad for param in self.params if param.grad is not None])
         logged, size = {name: float(value) for name, value in values.items()}, float(norm)
@@ -120,15 +130,16 @@ class _Loop:
         run.step += 1
         log.step(logged, lr=optimizer.param_groups[0]["lr"], gradient_norm=size)
 
-    @torch.no_grad()
     def evaluate(self) -> dict[str, float]:
-        modes = [(module, module.training) for module in self.task.model.modules()]
-        self.task.model.eval()
-        self._seed("evaluate")
-        metrics = {name: float(value) for name, value in self.task.evaluate(self.run).items()}
-        for module, training in modes:
-            module.training = training
-        return metrics
+        if self.run._replica is not None:
+            self.run._replica.share_buffers()
+        with self._inference():
+            return {name: float(value) for name, value in self.task.evaluate(self.run).items()}
+
+    def show(self, log: Log) -> None:
+        if self.out is not None and self.run.rank == 0:
+            with self._inference(), self.run.autocast():
+                log.samples(self.task.samples(self.run))
 
     def save(self) -> None:
         run, task = self.run, self.task
@@ -136,9 +147,6 @@ class _Loop:
             raise self._diverged(f"a weight is not finite after step {run.step}")
         if self.out is None or run.rank > 0:
             return
-        # The model goes first, so that a run whose last checkpoint exists has nothing left to write.
-        with staged_folder(self.out) as stage:
-            task.save(stage)
         state = {
             "step": run.step,
             "recipe": self.recipe,
@@ -147,10 +155,24 @@ class _Loop:
             "scaler": run.scaler.state_dict(),
             "task": task.state_dict(),
         }
-        save_checkpoint(self.out, run.step, state, run.settings.keep)
+        with staged_folder(self.out) as stage:  # the model takes its place after the checkpoint
+            task.save(stage)
+            if not checkpoints(self.out):
+                check_vacant(self.out, *map(glob.escape, os.listdir(stage)))
+            save_checkpoint(self.out, run.step, state, run.settings.keep)
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.task.model.modules()]
+        self.task.model.eval()
+        self._seed("evaluate")
+        with torch.no_grad():
+            yield
+        for module, training in modes:
+            module.training = training
 
     def _restore(self, state: dict[str, Any], path: Path) -> None:
-        if changed := changes(state["recipe"], self.recipe):
+        if changed := list(changes(state["recipe"], self.recipe)):
             raise ValueError(f"cannot resume from {path}: {'; '.join(changed)}")
         try:
             self.task.model.load_state_dict(state["model"])
@@ -173,17 +195,9 @@ class _Loop:
             torch.manual_seed(seed)
 
     def _average(self, values: Mapping[str, Tensor | float]) -> Mapping[str, Tensor | float]:
-        """The step's one all-reduce: gradients, logged values, and which parameters have a gradient."""
-        run = self.run
-        if run.ranks == 1:
-            return values
-        params = [param for param in self.params if param.requires_grad]
-        used = torch.tensor([float(param.grad is not None) for param in params], device=run.device)
-        grads = [torch.zeros_like(param) if param.grad is None else param.grad for param in params]
-        means = {name: used.new_zeros(()) + values[name] for name in sorted(values)}
-        run.average_([*grads, used, *means.values()])
-        for param, grad, share in zip(params, grads, used.tolist(), strict=True):
-            param.grad = grad if share else None
+        zero = torch.zeros((), device=self.run.device)
+        means = {name: zero + values[name] for name in sorted(values)}
+        self.run.average_(list(means.values()))
         return means
 
     def _diverged(self, what: str) -> DivergedError:

@@ -33,13 +33,15 @@ def config_recipe(config: Any) -> dict[str, Any]:
     return {f"config.{name}": value for name, value in config.to_dict().items() if name not in _BOOKKEEPING}
 
 
-def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def changes(before: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     """An entry that the checkpoint lacks is taken on trust, so that one of an earlier version resumes."""
-    return [
-        f"{name} has changed" if str(new).startswith(_PREFIX) else f"{name} was {old!s:.80}, not {new!s:.80}"
-        for name, new in now.items()
-        if (old := before.get(name, new)) != new
-    ]
+    for key, new in now.items():
+        name, old = prefix + key, before.get(key, new)
+        if isinstance(old, dict) and isinstance(new, dict) and key.isupper():  # a section of settings
+            yield from changes(old, new, f"{name}.")
+        elif old != new:
+            is_digest = str(new).startswith(_PREFIX)
+            yield f"{name} has changed" if is_digest else f"{name} was {old!s:.80}, not {new!s:.80}"
 
 
 def _pieces(part: Any) -> Iterator[Any]:

@@ -1,11 +1,13 @@
 """One process's view of a run: its device and precision, its share of the data, and the other ranks."""
 
 import atexit
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,9 +17,11 @@ from tqdm import tqdm
 
 from vitfast._extras import import_extra
 from vitfast.training._order import Seeded, derive_seed, shuffled
+from vitfast.training._replica import Losses, Replica
 from vitfast.training._settings import Settings
 
 Collate = Callable[[list[Any]], Any]
+Batch = TypeVar("Batch")
 
 
 class Run:
@@ -34,7 +38,9 @@ class Run:
         self.settings = settings
         device = torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self._accelerate = import_extra("accelerate", "train")
-        self._state = self._accelerate.PartialState(cpu=device.type == "cpu")
+        self._state = self._accelerate.PartialState(
+            cpu=device.type == "cpu", timeout=timedelta(seconds=settings.timeout)
+        )
         self.rank: int = self._state.process_index
         self.ranks: int = self._state.num_processes
         self.device: torch.device = self._state.device if self.ranks > 1 else device
@@ -43,6 +49,7 @@ class Run:
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=settings.dtype == torch.float16)
         self.step, self.steps = 0, settings.steps or 0
         self._sources: list[tuple[int, int]] = []  # (examples, batch size) of each call of `batches`
+        self._replica: Replica | None = None  # in training on several ranks
 
     @property
     def warmup_steps(self) -> int:
@@ -53,13 +60,37 @@ class Run:
         dtype = self.settings.dtype
         return torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32)
 
+    def forward(self, losses: Callable[[Batch], Losses], batch: Batch) -> Losses:
+        """One pass, under autocast. The `backward` that follows averages gradients over the ranks as it goes.
+
+        Args:
+            losses: gives named losses, as `Task.losses` does.
+            batch: its argument.
+        """
+        with self.autocast():
+            call = functools.partial(losses, batch)
+            return call() if self._replica is None else self._replica.forward(call)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """For every pass of a step but the last: its gradients stay on this rank for now."""
+        return nullcontext() if self._replica is None else self._replica.no_sync()
+
+    @contextmanager
+    def preview(self) -> Iterator[None]:
+        """For a look at passes to come: under autocast, with no gradients, and with their random numbers."""
+        devices = [self.device] if self.device.type == "cuda" else []
+        with torch.no_grad(), self.autocast(), torch.random.fork_rng(devices, device_type="cuda"):
+            yield
+
     def backward(self, loss: Tensor) -> None:
-        """Backward, with float16's loss scale. The loop takes the scale off once, after the all-reduce.
+        """Backward, with float16's loss scale. The loop takes the scale off once, at the step's end.
 
         Args:
             loss: a scalar.
         """
         self.scaler.scale(loss).backward()
+        if self._replica is not None:
+            self._replica.note_backward()
 
     def average_(self, tensors: Sequence[Tensor]) -> None:
         """Replace each float tensor by its mean over the ranks, in one all-reduce.

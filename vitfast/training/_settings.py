@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -32,6 +33,8 @@ class Settings:
         save_every, keep: the steps between checkpoints, and how many stay.
         eval_every: the steps between evaluations, or 0 for the end only.
         log_every: the steps between TensorBoard points.
+        timeout: the seconds that a rank waits for the others, as when one scores captions.
+        command: the words that started the run, for its record in `out`.
     """
 
     out: str | os.PathLike[str] | None = None
@@ -52,6 +55,8 @@ class Settings:
     keep: Annotated[int, COUNT] = 2
     eval_every: Annotated[int, Range(0, COUNT.most)] = 0
     log_every: Annotated[int, COUNT] = 10
+    timeout: Annotated[int, COUNT] = 7200
+    command: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)

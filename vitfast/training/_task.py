@@ -2,15 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from vitfast.training._run import Run
 from vitfast.training._settings import Settings
+
+Sample = str | Image.Image
 
 
 class Task:
@@ -34,18 +38,53 @@ class Task:
         return default_collate(examples)
 
     def losses(self, batch: Any) -> Mapping[str, Tensor]:
-        """Named means over a batch, whose sum is minimised. Called under autocast.
+        """Named losses, whose sum is minimised. Called under autocast.
+
+        A scalar is a mean over the batch's examples. Where batches hold different numbers of what a loss
+        counts, such as tokens, give a vector of its terms: their mean is then taken over the whole step.
 
         Args:
             batch: what `collate` made, on the device.
         """
         raise NotImplementedError
 
+    def counts(self, batch: Any) -> Mapping[str, int]:
+        """The terms that each vector of `losses` will have. It is asked only under `accumulate`.
+
+        The default calls `losses` once more, without gradients. Override it where the batch tells.
+
+        Args:
+            batch: one that `losses` is yet to see.
+        """
+        return {name: loss.numel() for name, loss in self.losses(batch).items()}
+
+    def weights(self, first: Mapping[str, Tensor], later: Sequence[Any], run: Run) -> list[dict[str, Tensor]]:
+        """For each of this rank's passes, the factor on the terms of each vector of `losses`.
+
+        Args:
+            first: the vectors of the step's first pass.
+            later: the batches of its other passes.
+            run: this rank's view of the run. Gradients are averaged over its ranks.
+        """
+        with run.preview():
+            others = [self.counts(batch) for batch in later]
+        own = [terms.numel() + sum(other[name] for other in others) for name, terms in first.items()]
+        run.average_([counts := torch.tensor(own, dtype=torch.float32).to(run.device, non_blocking=True)])
+        return [dict(zip(first, 1 / counts.clamp(min=1 / run.ranks), strict=True))] * (1 + len(later))
+
     def evaluate(self, run: Run) -> Mapping[str, float]:
         """Metrics, usually from `run.map`. Called on every rank, in eval mode and without gradients.
 
         Args:
             run: this rank's view of the run.
+        """
+        return {}
+
+    def samples(self, run: Run) -> Mapping[str, Sample]:
+        """Named texts and PIL pictures for TensorBoard. Called on rank 0 at each checkpoint, in eval mode.
+
+        Args:
+            run: its view of the run. The other ranks take no part.
         """
         return {}
 
@@ -65,15 +104,23 @@ class Task:
             run: this rank's view of the run.
 
         Returns:
-            Numbers to log, under the same names on every rank. One that is not finite ends the run.
+            Numbers to log, under the same names on every rank. One that is not finite ends the run. One
+            with a slash in its name is left off the progress bar.
         """
         means: dict[str, Tensor | float] = defaultdict(float)
-        for batch in batches:
-            with run.autocast():
-                losses = self.losses(batch)
-            run.backward(torch.stack([loss.float() for loss in losses.values()]).sum() / len(batches))
-            for name, loss in losses.items():
-                means[name] += loss.detach().float() / len(batches)
+        for index, batch in enumerate(batches):
+            with run.no_sync() if index + 1 < len(batches) else nullcontext():
+                losses = run.forward(self.losses, batch)
+                if index == 0:
+                    vectors = {name: loss.detach() for name, loss in losses.items() if loss.dim()}
+                    weights = self.weights(vectors, batches[1:], run) if vectors else []
+                shares = {
+                    name: (loss.float() * (weights[index][name] if loss.dim() else 1 / len(batches))).sum()
+                    for name, loss in losses.items()
+                }
+                run.backward(torch.stack(list(shares.values())).sum())
+            for name, share in shares.items():
+                means[name] += share.detach()
         return means
 
     def optimizer(self, settings: Settings) -> torch.optim.Optimizer:

@@ -13,9 +13,8 @@ from vitfast.vinvl._extractor import RegionExtractor
 from vitfast.vinvl._model import AttrRCNN
 from vitfast.vinvl._photo_index import Hit, PhotoIndex
 from vitfast.vinvl._photos import Answerer, Captioner, Matcher, Scored, checked_texts
+from vitfast.vinvl._recipe import Recipe
 from vitfast.vinvl._regions import Regions
-from vitfast.vinvl._start import from_detector, from_imagenet, new_detector
-from vitfast.vinvl._training import Detection
 
 __all__ = [
     "Answerer",

@@ -1,18 +1,25 @@
-"""Annotation files in COCO's format, and the table of aliases that joins their class names."""
+"""Annotations, in COCO's format or the original's, and the aliases that join their class names."""
 
 import csv
+import io
 import os
 import re
-from collections import defaultdict
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import Image
+from PIL import ExifTags, Image
 
-from vitfast.io import Range, open_image, read_json, read_lines, whole_characters
+from vitfast.io import Range, read_json, read_lines, upright_rgb, whole_characters
+from vitfast.vinvl._datasets import Dataset, is_dataset
+from vitfast.vinvl._pictures import TsvPicture, open_picture
 
 PathLike = str | os.PathLike[str]
+Namer = Callable[[object], str]
 
 _PARTS = ("categories", "images", "annotations")
 _SIDE, _COORDINATE = Range(1, 10**6), Range(-1e7, 1e7)
@@ -33,7 +40,7 @@ class Instance(NamedTuple):
 
 @dataclass
 class Photo:
-    path: Path
+    path: Path | TsvPicture
     size: tuple[int, int]
     instances: list[Instance] = field(default_factory=list)
 
@@ -64,7 +71,35 @@ class Aliases:
         return self._heads.get(plain := plain_name(name), plain)
 
 
-def read_coco(path: PathLike, images: PathLike) -> list[Photo]:
+def read_annotations(
+    path: PathLike, images: PathLike, spellings: dict[str, str] | None = None
+) -> list[Photo]:
+    """Names come as `plain_name` gives them, and `spellings` learns how each was first written."""
+    spellings = {} if spellings is None else spellings
+
+    def named(name: object) -> str:
+        spellings.setdefault(plain := plain_name(name), " ".join(whole_characters(str(name)).split()))
+        return plain
+
+    return _read_dataset(path, named) if is_dataset(path) else _read_coco(path, images, named)
+
+
+def _read_dataset(path: PathLike, named: Namer) -> list[Photo]:
+    """Its yaml names its own pictures. A `rect` includes both of its edge pixels."""
+    photos = []
+    for picture, size, objects, where in Dataset(path).annotated():
+        with _reading(where):
+            photos.append(
+                photo := Photo(picture, (_SIDE.check("width", size[0]), _SIDE.check("height", size[1])))
+            )
+            for record in objects:
+                x1, y1, x2, y2 = _box(record, "rect", "x1, y1, x2, y2")
+                bbox = x1, y1, x2 - x1 + 1, y2 - y1 + 1
+                photo.instances.append(_instance(record, named(record["class"]), bbox, {}, named))
+    return photos
+
+
+def _read_coco(path: PathLike, images: PathLike, named: Namer) -> list[Photo]:
     """An annotation's `attributes` are a list of names, or of ids in the file's own `attributes` table."""
     tree = read_json(path)
     if not (isinstance(tree, dict) and all(isinstance(tree.get(part), list) for part in _PARTS)):
@@ -72,23 +107,36 @@ def read_coco(path: PathLike, images: PathLike) -> list[Photo]:
     tables: dict[str, dict[str, Any]] = defaultdict(dict)
     for part in ("attributes", *_PARTS):
         for number, record in enumerate(records if isinstance(records := tree.get(part), list) else []):
-            try:
+            with _reading(f"{path}, {part}[{number}]"):
                 if part == "annotations":
-                    _find(tables, "images", record["image_id"]).instances.append(_instance(record, tables))
+                    photo = _find(tables, "images", record["image_id"])
+                    name = _find(tables, "categories", record["category_id"])
+                    bbox = _box(record, "bbox", "x, y, width, height")
+                    photo.instances.append(_instance(record, name, bbox, tables, named))
                 elif (key := str(record["id"])) in tables[part]:
                     raise ValueError(f"id {key} comes twice")
                 else:
-                    tables[part][key] = (
-                        _photo(record, images) if part == "images" else plain_name(record["name"])
-                    )
-            except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-                reason = f"it has no {error}" if isinstance(error, KeyError) else error
-                raise ValueError(f"{path}, {part}[{number}]: {reason}") from error
+                    tables[part][key] = _photo(record, images) if part == "images" else named(record["name"])
+    if twice := [name for name, count in Counter(tables["categories"].values()).items() if count > 1]:
+        warnings.warn(
+            f"{path}: several categories are called {twice[0]!r}, and count as one: rename any that differs",
+            stacklevel=1,
+        )
     return list(tables["images"].values())
 
 
+@contextmanager
+def _reading(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise ValueError(
+            f"{where}: {f'it has no {error}' if isinstance(error, KeyError) else error}"
+        ) from error
+
+
 def _find(tables: dict[str, dict[str, Any]], part: str, key: object) -> Any:
-    if str(key) not in tables[part]:
+    if str(key) not in tables.get(part, ()):
         raise ValueError(f"none of the {part} has id {key}")
     return tables[part][str(key)]
 
@@ -101,17 +149,25 @@ def _photo(record: dict[str, Any], images: PathLike) -> Photo:
     return Photo(path, (width, height))
 
 
-def _instance(record: dict[str, Any], tables: dict[str, dict[str, Any]]) -> Instance:
-    bbox = tuple(map(float, record["bbox"])) if isinstance(record["bbox"], list) else ()
-    if len(bbox) != 4 or not all(x in _COORDINATE for x in bbox):
-        raise ValueError(f"bbox must be [x, y, width, height], not {record['bbox']!r:.80}")
+def _box(record: dict[str, Any], field: str, form: str) -> tuple[float, ...]:
+    box = tuple(map(float, record[field])) if isinstance(record[field], list) else ()
+    if len(box) != 4 or not all(x in _COORDINATE for x in box):
+        raise ValueError(f"{field} must be [{form}], not {record[field]!r:.80}")
+    return box
+
+
+def _instance(
+    record: dict[str, Any],
+    name: str,
+    bbox: tuple[float, ...],
+    tables: dict[str, dict[str, Any]],
+    named: Namer,
+) -> Instance:
     listed = record.get("attributes", record.get("attribute_ids"))
     listed = [listed] if isinstance(listed, str) else listed if isinstance(listed, list) else []
-    names = (
-        plain_name(item) if isinstance(item, str) else _find(tables, "attributes", item) for item in listed
-    )
+    names = (named(item) if isinstance(item, str) else _find(tables, "attributes", item) for item in listed)
     return Instance(
-        _find(tables, "categories", record["category_id"]),
+        name,
         bbox,
         tuple(dict.fromkeys(filter(None, names))),
         bool(int(record.get("iscrowd") or 0)),
@@ -119,17 +175,18 @@ def _instance(record: dict[str, Any], tables: dict[str, dict[str, Any]]) -> Inst
     )
 
 
-def open_annotated(path: PathLike, size: tuple[int, int]) -> Image.Image:
+def open_annotated(path: Path | TsvPicture, size: Sequence[int], white: float | None = None) -> Image.Image:
     """The picture as its annotations see it. It may have been scaled, or annotated before its EXIF turn."""
 
     def fits(width: int, height: int) -> bool:
         return abs(width * size[1] - height * size[0]) <= 2 * (max(size) + max(width, height))
 
-    if fits(*(image := open_image(path)).size):
+    if fits(*(image := open_picture(path, white)).size):
         return image
-    with Image.open(path) as stored:
+    with Image.open(io.BytesIO(path.read_bytes())) as stored:
         if fits(*stored.size):
-            return stored.convert("RGB")
+            stored.getexif().pop(ExifTags.Base.Orientation, None)
+            return upright_rgb(stored, white)
     raise ValueError(
         f"{path} is {image.width} x {image.height}, but its annotations say {size[0]} x {size[1]}"
     )

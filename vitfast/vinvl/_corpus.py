@@ -9,15 +9,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image, ImageEnhance
 from torch import Tensor
 
-from vitfast.io import Range, TsvFile, parse_json, read_json, staged_folder, write_tsv
+from vitfast.io import Range, TsvFile, check_vacant, parse_json, read_json, staged_folder, write_tsv
 from vitfast.training import fingerprint
 from vitfast.vinvl._boxes import BoxList
 from vitfast.vinvl._checkpoints import LabelMap
-from vitfast.vinvl._coco import Aliases, Instance, PathLike, Photo, open_annotated, read_coco
+from vitfast.vinvl._coco import (
+    Aliases,
+    Instance,
+    PathLike,
+    Photo,
+    open_annotated,
+    plain_name,
+    read_annotations,
+)
 from vitfast.vinvl._config import Config
 from vitfast.vinvl._inputs import prepare, resized
+from vitfast.vinvl._pictures import TsvPicture
 
 VERSION = 1
 COPIES, EXAMPLES = Range(1, 10**6), Range(1, 10**9)  # of a source; of an epoch
@@ -25,6 +35,11 @@ COPIES, EXAMPLES = Range(1, 10**6), Range(1, 10**9)  # of a source; of an epoch
 _MOST_ATTRIBUTES = 16  # of one box
 _FIELDS = "path", "size", "boxes", "labels", "attributes"
 _FINGERPRINTED_ROWS = 1000
+_ENHANCERS = {
+    "BRIGHTNESS": ImageEnhance.Brightness,
+    "CONTRAST": ImageEnhance.Contrast,
+    "SATURATION": ImageEnhance.Color,
+}
 
 
 class Source(NamedTuple):
@@ -38,6 +53,10 @@ def merge(
     sources: Sequence[Source], out: PathLike, aliases: Aliases, min_instances: int, sample_to: int
 ) -> dict[str, Any]:
     """Write the corpus, and return its summary. The first source is the base of the vocabulary."""
+    check_vacant(out, "*.safetensors", "*.pth")  # a detector would take the new label map for its own
+    if not Path(out, "corpus.json").exists():
+        check_vacant(out, "corpus.tsv", "corpus.lineidx", "labelmap.json")
+    spellings: dict[str, str] = {}
     classes: dict[str, int] = {}  # by what a class's aliases share
     names, attributes = LabelMap({}, {}), dict[str, int]()
     summaries: list[dict[str, Any]] = []
@@ -45,7 +64,7 @@ def merge(
 
     def rows() -> Iterator[tuple[int, str]]:
         for index, source in enumerate(sources):  # one at a time in memory
-            photos = read_coco(source.annotations, source.images)
+            photos = read_annotations(source.annotations, source.images, spellings)
             for photo in photos:
                 photo.instances = [one for one in photo.instances if not one.crowd and _corners(one, photo)]
             if index == 0:
@@ -55,7 +74,7 @@ def merge(
                 raise ValueError(f"{source.annotations} has no usable box{floor}")
             known = len(classes)
             for name, _ in Counter(one.name for photo in photos for one in photo.instances).most_common():
-                names.classes.setdefault(classes.setdefault(aliases(name), len(classes) + 1), name)
+                names.classes.setdefault(classes.setdefault(aliases(name), len(classes) + 1), spellings[name])
             labels = [[classes[aliases(one.name)] for one in photo.instances] for photo in photos]
             times = source.copies * class_aware_repeats(labels, sample_to if source.sampled else 0)
             summaries.append(
@@ -69,7 +88,7 @@ def merge(
 
     with staged_folder(out) as stage:
         write_tsv(stage / "corpus.tsv", rows())
-        names.attributes.update({index: name for name, index in attributes.items()})
+        names.attributes.update({index: spellings[name] for name, index in attributes.items()})
         names.write(stage / "labelmap.json")
         summary = {
             "version": VERSION,
@@ -118,8 +137,14 @@ def _corners(instance: Instance, photo: Photo) -> list[float] | None:
 
 
 def _record(photo: Photo, labels: list[int], attributes: dict[str, int]) -> dict[str, Any]:
+    file, row = (
+        (photo.path.file.path, {"row": photo.path.row})
+        if isinstance(photo.path, TsvPicture)
+        else (photo.path, {})
+    )
     return {
-        "path": str(photo.path.absolute()),
+        "path": str(file.absolute()),
+        **row,
         "size": photo.size,
         "boxes": [_corners(one, photo) for one in photo.instances],
         "labels": labels,
@@ -144,7 +169,7 @@ class Corpus:
         if not (isinstance(repeats, list) and all(type(x) is int and x > 0 for x in repeats)):
             raise ValueError(f"{path}: expected repeats, with a whole number above 0 for each picture")
         EXAMPLES.check(f"{path}: the sum of its repeats", sum(repeats))
-        self._ends = np.cumsum(repeats)
+        self._ends, self._tables = np.cumsum(repeats), dict[str, TsvFile]()
         if len(self._ends) != len(self._rows):
             raise ValueError(
                 f"{path} counts {len(self._ends)} pictures, but corpus.tsv has {len(self._rows)}"
@@ -156,10 +181,18 @@ class Corpus:
     def __getitem__(self, index: int) -> dict[str, Any]:
         return self._record(int(self._ends.searchsorted(index, "right")))
 
+    def picture(self, record: dict[str, Any]) -> Path | TsvPicture:
+        if "row" not in record:
+            return Path(record["path"])
+        if record["path"] not in self._tables:
+            self._tables[record["path"]] = TsvFile(record["path"])
+        return TsvPicture(self._tables[record["path"]], record["row"])
+
     def fingerprint(self) -> str:
         """Without the pictures' paths, so that a run resumes on a corpus that was merged again elsewhere."""
         rows = range(0, len(self._rows), max(1, len(self._rows) // _FINGERPRINTED_ROWS))
-        return fingerprint(self.label_map, self._ends, (self._record(row) | {"path": ""} for row in rows))
+        names = [{index: plain_name(name) for index, name in table.items()} for table in self.label_map]
+        return fingerprint(names, self._ends, (self._record(row) | {"path": ""} for row in rows))
 
     def _record(self, row: int) -> dict[str, Any]:
         record = parse_json(self._rows[row][-1], self._rows.where(row))
@@ -168,22 +201,44 @@ class Corpus:
         return record
 
 
-class Augmented:
-    """A corpus as the detector's input: at one of several scales, and flipped at random."""
+class Example(NamedTuple):
+    pixels: Tensor
+    target: BoxList
+    seed: int  # of its sample of anchors and regions
 
-    def __init__(self, corpus: Corpus, cfg: Config) -> None:
-        self.corpus, self.cfg = corpus, cfg
+
+class Augmented:
+    """A corpus as the detector's input: recoloured, scaled and flipped at random, as `cfg.INPUT` says."""
+
+    def __init__(self, corpus: Corpus, cfg: Config, white: float | None = None) -> None:
+        self.corpus, self.cfg, self.white = corpus, cfg, white
 
     def __len__(self) -> int:
         return len(self.corpus)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, BoxList]:
+    def __getitem__(self, index: int) -> Example:
         record, settings = self.corpus[index], self.cfg.INPUT
-        image = open_annotated(record["path"], record["size"])
+        image = _jittered(open_annotated(self.corpus.picture(record), record["size"], self.white), settings)
         size = resized(image.size, random.choice(settings.MIN_SIZE_TRAIN), settings.MAX_SIZE_TRAIN)
         pixels, target = prepare(self.cfg, image, size), BoxList(record["boxes"], record["size"]).resize(size)
-        if random.random() < settings.HORIZONTAL_FLIP_PROB_TRAIN:
-            pixels, target.bbox[:, [0, 2]] = pixels.flip(2), size[0] - 1 - target.bbox[:, [2, 0]]
+        for axis, direction in enumerate(("HORIZONTAL", "VERTICAL")):
+            if random.random() < settings.get(f"{direction}_FLIP_PROB_TRAIN", 0):
+                pixels, edges = pixels.flip(2 - axis), target.bbox[:, axis::2]
+                target.bbox[:, axis::2] = size[axis] - 1 - edges.flip(1)
         padded = [(own + [0] * _MOST_ATTRIBUTES)[:_MOST_ATTRIBUTES] for own in record["attributes"]]
         target.extra_fields.update(labels=torch.tensor(record["labels"]), attributes=torch.tensor(padded))
-        return pixels, target
+        return Example(pixels, target, random.getrandbits(63))
+
+
+def _jittered(image: Image.Image, settings: Config) -> Image.Image:
+    """The amounts mean what they do in torchvision's ColorJitter, and likewise come in a random order."""
+    keys = [key for key in (*_ENHANCERS, "HUE") if settings.get(key)]
+    for key in random.sample(keys, len(keys)):
+        amount = settings[key]
+        if key == "HUE":
+            (hue, *rest), turn = image.convert("HSV").split(), int(255 * random.uniform(-amount, amount))
+            turned = hue.point([(value + turn) % 256 for value in range(256)])
+            image = Image.merge("HSV", (turned, *rest)).convert("RGB")
+        else:
+            image = _ENHANCERS[key](image).enhance(random.uniform(max(0, 1 - amount), 1 + amount))
+    return image

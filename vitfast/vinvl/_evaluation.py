@@ -14,7 +14,7 @@ from vitfast._extras import import_extra
 from vitfast.training import Run
 from vitfast.vinvl._boxes import BoxList, clip
 from vitfast.vinvl._checkpoints import LabelMap
-from vitfast.vinvl._coco import Aliases, PathLike, Photo, open_annotated, plain_name, read_coco
+from vitfast.vinvl._coco import Aliases, PathLike, Photo, open_annotated, plain_name, read_annotations
 from vitfast.vinvl._config import GIVEN_BOXES, make_config
 from vitfast.vinvl._inputs import prepare
 from vitfast.vinvl._model import AttrRCNN
@@ -55,10 +55,12 @@ class Evaluation:
         images: PathLike,
         aliases: Aliases,
         overrides: Mapping[str, Any] | None = None,
+        white: float | None = None,
     ) -> None:
         import_extra("pycocotools", "train")
+        self.white = white
         self.cfg = make_config(model.cfg, {**_SCORING, **(overrides or {}), "MODEL.ATTRIBUTE_ON": False})
-        self.photos, names = read_coco(annotations, images), model.label_map or LabelMap({}, {})
+        self.photos, names = read_annotations(annotations, images), model.label_map or LabelMap({}, {})
         instances = [(index, one) for index, photo in enumerate(self.photos) for one in photo.instances]
         if all(one.crowd for _, one in instances):
             raise ValueError(f"{annotations} has no box to find")
@@ -85,7 +87,7 @@ class Evaluation:
 
     def __getitem__(self, index: int) -> tuple[int, Tensor]:
         photo = self.photos[index]
-        return index, prepare(self.cfg, open_annotated(photo.path, photo.size))
+        return index, prepare(self.cfg, open_annotated(photo.path, photo.size, self.white))
 
     def __call__(self, model: AttrRCNN, run: Run) -> dict[str, float]:
         """Pictures go one at a time, so that no padding changes the result."""

@@ -1,6 +1,10 @@
-"""Matching anchors and proposals to the true boxes, sampling them, and the five losses."""
+"""Matching anchors and proposals to the true boxes, sampling them, and the five losses.
 
-from typing import NamedTuple
+A loss is a vector, with a term for each sampled anchor or region, so that a step can take one mean of all.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +14,13 @@ from vitfast.vinvl import _boxes
 from vitfast.vinvl._boxes import BoxList
 from vitfast.vinvl._config import Config
 from vitfast.vinvl._filters import boxes_of
+from vitfast.vinvl._inputs import as_batch, checked_targets
+from vitfast.vinvl._proposals import propose
+
+if TYPE_CHECKING:
+    from vitfast.vinvl._model import AttrRCNN
+
+Generators = Sequence[torch.Generator | None]  # for each image; None is torch's own
 
 
 class Sample(NamedTuple):
@@ -20,7 +31,12 @@ class Sample(NamedTuple):
 
 
 def sample(
-    settings: Config, candidates: Tensor, truth: Tensor, usable: Tensor | None = None, rescue: bool = False
+    settings: Config,
+    candidates: Tensor,
+    truth: Tensor,
+    generator: torch.Generator | None = None,
+    usable: Tensor | None = None,
+    rescue: bool = False,
 ) -> Sample:
     """With `rescue`, the best candidates for each true box are positive however little they overlap it."""
     overlaps = _boxes.iou(truth, candidates) if len(truth) else candidates.new_zeros(1, len(candidates))
@@ -32,33 +48,45 @@ def sample(
     negative = (best < settings.BG_IOU_THRESHOLD) & ~positive
     if usable is not None:
         positive, negative = positive & usable, negative & usable
-    positives = _draw(positive, int(settings.BATCH_SIZE_PER_IMAGE * settings.POSITIVE_FRACTION))
-    negatives = _draw(negative, settings.BATCH_SIZE_PER_IMAGE - len(positives))
+    positives = _draw(positive, int(settings.BATCH_SIZE_PER_IMAGE * settings.POSITIVE_FRACTION), generator)
+    negatives = _draw(negative, settings.BATCH_SIZE_PER_IMAGE - len(positives), generator)
     return Sample(torch.cat([positives, negatives]), matches[positives])
 
 
-def _draw(eligible: Tensor, most: int) -> Tensor:
+def _draw(eligible: Tensor, most: int, generator: torch.Generator | None) -> Tensor:
     rows = eligible.nonzero().squeeze(1)
-    return rows[torch.randperm(len(rows), device=rows.device)[:most]]
+    device = rows.device if generator is None else generator.device
+    return rows[torch.randperm(len(rows), generator=generator, device=device)[:most].to(rows.device)]
 
 
-def proposal_losses(
-    cfg: Config, anchors: Tensor, logits: Tensor, deltas: Tensor, sizes: Tensor, targets: list[BoxList]
+def _anchor_terms(
+    cfg: Config,
+    anchors: Tensor,
+    logits: Tensor,
+    deltas: Tensor,
+    sizes: Tensor,
+    targets: list[BoxList],
+    generators: Generators,
 ) -> dict[str, Tensor]:
     rpn, margin = cfg.MODEL.RPN, cfg.MODEL.RPN.STRADDLE_THRESH
     inside = ((anchors[:, :2] >= -margin) & (anchors[:, 2:] < sizes[:, None] + margin)).all(-1) | (margin < 0)
     sampled, positives, objects, wanted = [], [], [], []
     for image, target in enumerate(targets):
-        rows, truths = sample(rpn, anchors, target.bbox, inside[image], rescue=True)
+        rows, truths = sample(rpn, anchors, target.bbox, generators[image], inside[image], rescue=True)
         sampled.append(rows + image * len(anchors))
         positives.append(sampled[-1][: len(truths)])
         objects.append(torch.arange(len(rows), device=rows.device) < len(truths))
         wanted.append(_boxes.encode(target.bbox[truths], anchors[rows[: len(truths)]]))
     logits, deltas = logits.flatten()[torch.cat(sampled)], deltas.flatten(0, 1)[torch.cat(positives)]
-    objectness = F.binary_cross_entropy_with_logits(logits, torch.cat(objects).float(), reduction="sum")
-    regression = F.smooth_l1_loss(deltas, torch.cat(wanted), reduction="sum", beta=1 / 9)
-    count = max(len(logits), 1)
-    return {"loss_objectness": objectness / count, "loss_rpn_box_reg": regression / count}
+    objectness = F.binary_cross_entropy_with_logits(logits, torch.cat(objects).float(), reduction="none")
+    regression = _box_terms(deltas, torch.cat(wanted), len(logits), beta=1 / 9)
+    return {"loss_objectness": objectness, "loss_rpn_box_reg": regression}
+
+
+def _box_terms(deltas: Tensor, wanted: Tensor, count: int, beta: float = 1.0) -> Tensor:
+    """Only positives have a box to find, but the mean is over all `count` that were sampled."""
+    terms = F.smooth_l1_loss(deltas, wanted, reduction="none", beta=beta).sum(1)
+    return F.pad(terms, (0, count - len(terms)))
 
 
 class RegionBatch(NamedTuple):
@@ -69,13 +97,15 @@ class RegionBatch(NamedTuple):
     attributes: Tensor
 
 
-def sample_regions(cfg: Config, proposals: list[Tensor], targets: list[BoxList]) -> RegionBatch:
+def _sample_regions(
+    cfg: Config, proposals: list[Tensor], targets: list[BoxList], generators: Generators
+) -> RegionBatch:
     """The regions that the heads train on, drawn from the proposals and the true boxes."""
     heads = cfg.MODEL.ROI_HEADS
     boxes, labels, deltas, attributes = [], [], [], []
-    for proposed, target in zip(proposals, targets, strict=True):
+    for proposed, target, generator in zip(proposals, targets, generators, strict=True):
         candidates = torch.cat([proposed, target.bbox])
-        rows, truths = sample(heads, candidates, target.bbox)
+        rows, truths = sample(heads, candidates, target.bbox, generator)
         boxes.append(candidates[rows])
         labels.append(F.pad(target.get_field("labels")[truths].long(), (0, len(rows) - len(truths))))
         deltas.append(_boxes.encode(target.bbox[truths], boxes[-1][: len(truths)], heads.BBOX_REG_WEIGHTS))
@@ -95,15 +125,55 @@ def _shares(attributes: Tensor, count: int) -> Tensor:
     return weights.new_zeros(len(attributes), count).scatter_(1, attributes, weights)
 
 
-def box_losses(batch: RegionBatch, logits: Tensor, deltas: Tensor) -> dict[str, Tensor]:
-    own = boxes_of(deltas, batch.positives, batch.labels[batch.positives])
-    count = max(len(logits), 1)
-    return {
-        "loss_classifier": F.cross_entropy(logits, batch.labels, reduction="sum") / count,
-        "loss_box_reg": F.smooth_l1_loss(own, batch.deltas, reduction="sum") / count,
+def _first_stage(
+    model: "AttrRCNN", images: Sequence[Tensor], targets: Sequence[BoxList] | None, seeds: Sequence[int]
+) -> tuple[Tensor, dict[str, Tensor], RegionBatch]:
+    """The feature map, the proposal network's losses, and the regions for the heads."""
+    cfg, device = model.cfg, model.device
+    batch, sizes = as_batch(images, cfg.DATALOADER.SIZE_DIVISIBILITY, device)
+    given = [target.to(device) for target in checked_targets(cfg, targets, sizes, True)]
+    generators: Generators = [torch.Generator().manual_seed(seed) for seed in seeds] or [None] * len(given)
+    features, losses, proposals = model.backbone(batch), {}, [target.bbox[:0] for target in given]
+    if not cfg.MODEL.RPN.FORCE_BOXES:
+        outputs = *model.rpn(features), torch.tensor(sizes, dtype=torch.float32, device=device)
+        proposals, losses = propose(cfg, *outputs, True), _anchor_terms(cfg, *outputs, given, generators)
+    return features, losses, _sample_regions(cfg, proposals, given, generators)
+
+
+def training_losses(
+    model: "AttrRCNN", images: Sequence[Tensor], targets: Sequence[BoxList] | None, seeds: Sequence[int] = ()
+) -> dict[str, Tensor]:
+    """The terms of each loss. `seeds` settle each image's sample, or else torch's generator does."""
+    features, anchor_losses, batch = _first_stage(model, images, targets, seeds)
+    box, classes = model.roi_heads.box, batch.labels[batch.positives]
+    pooled = box.feature_extractor(features, batch.boxes)
+    logits, deltas = box.predictor(pooled)
+    losses = {
+        "loss_classifier": F.cross_entropy(logits, batch.labels, reduction="none"),
+        "loss_box_reg": _box_terms(boxes_of(deltas, batch.positives, classes), batch.deltas, len(logits)),
     }
+    if model.cfg.MODEL.ATTRIBUTE_ON:
+        pooled = pooled[batch.positives]
+        if model.attribute.feature_extractor is not box.feature_extractor:
+            labels = batch.labels.split([len(boxes) for boxes in batch.boxes])
+            positives = [boxes[own > 0] for boxes, own in zip(batch.boxes, labels, strict=True)]
+            pooled = model.attribute.feature_extractor(features, positives)
+        terms = -(model.attribute.predictor(pooled, classes).log_softmax(1) * batch.attributes).sum(1)
+        losses["loss_attribute"] = model.cfg.MODEL.ROI_ATTRIBUTE_HEAD.LOSS_WEIGHT * terms
+    return losses | anchor_losses
 
 
-def attribute_loss(cfg: Config, batch: RegionBatch, logits: Tensor) -> Tensor:
-    total = -(logits.log_softmax(1) * batch.attributes).sum()
-    return cfg.MODEL.ROI_ATTRIBUTE_HEAD.LOSS_WEIGHT * total / max(len(logits), 1)
+def term_counts(
+    model: "AttrRCNN", images: Sequence[Tensor], targets: Sequence[BoxList], seeds: Sequence[int]
+) -> dict[str, int]:
+    """The lengths of `training_losses`, without the work of the heads."""
+    _, losses, batch = _first_stage(model, images, targets, seeds)
+    heads = {"loss_classifier": batch.labels, "loss_box_reg": batch.labels, "loss_attribute": batch.positives}
+    return {name: len(terms) for name, terms in (losses | heads).items()}
+
+
+def mean_losses(
+    model: "AttrRCNN", images: Sequence[Tensor], targets: Sequence[BoxList] | None
+) -> dict[str, Tensor]:
+    """As the original's training pass returns them."""
+    return {name: x.sum() / max(len(x), 1) for name, x in training_losses(model, images, targets).items()}

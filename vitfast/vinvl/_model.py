@@ -95,47 +95,22 @@ class AttrRCNN(nn.Module):
             images: a normalised (3,H,W) tensor, a list of them or a batch.
             targets: for training, or as the boxes to describe under `MODEL.RPN.FORCE_BOXES`.
         """
+        if self.training:
+            return _losses.mean_losses(self, images, targets)
         cfg, device = self.cfg, self.device
         batch, sizes = as_batch(images, cfg.DATALOADER.SIZE_DIVISIBILITY, device)
         if device.type == "cpu":  # the first stage holds three maps, each of a sixteenth of the pixels
             what, size = f"a batch of shape {tuple(batch.shape)}", batch.nbytes * stage_width(cfg, 1) // 16
             check_memory(what, size, "the batch size, or the INPUT.MIN_SIZE and MAX_SIZE settings")
-        given = []
-        if self.training or cfg.MODEL.RPN.FORCE_BOXES:
-            given = [target.to(device) for target in checked_targets(cfg, targets, sizes, self.training)]
+        given = checked_targets(cfg, targets, sizes, False) if cfg.MODEL.RPN.FORCE_BOXES else []
         with narrowed(self.backbone, batch):
             features = self.backbone(batch)
-        limits = torch.tensor(sizes, dtype=torch.float32, device=device)
-        losses = {}
         if cfg.MODEL.RPN.FORCE_BOXES:
-            proposals = [target.bbox[:0] if self.training else target.bbox for target in given]
-        else:
-            anchors, logits, deltas = self.rpn(features)
-            proposals = propose(cfg, anchors, logits, deltas, limits, self.training)
-            if self.training:
-                losses = _losses.proposal_losses(cfg, anchors, logits, deltas, limits, given)
-            else:
-                _refuse_overflow(logits, deltas)
-        if self.training:
-            return self._head_losses(features, proposals, given) | losses
-        return self._detect(features, proposals, sizes)
-
-    def _head_losses(
-        self, features: Tensor, proposals: list[Tensor], targets: list[BoxList]
-    ) -> dict[str, Tensor]:
-        box = self.roi_heads.box
-        batch = _losses.sample_regions(self.cfg, proposals, targets)
-        pooled = box.feature_extractor(features, batch.boxes)
-        losses = _losses.box_losses(batch, *box.predictor(pooled))
-        if self.cfg.MODEL.ATTRIBUTE_ON:
-            pooled = pooled[batch.positives]
-            if self.attribute.feature_extractor is not box.feature_extractor:
-                labels = batch.labels.split([len(boxes) for boxes in batch.boxes])
-                positives = [boxes[own > 0] for boxes, own in zip(batch.boxes, labels, strict=True)]
-                pooled = self.attribute.feature_extractor(features, positives)
-            logits = self.attribute.predictor(pooled, batch.labels[batch.positives])
-            losses["loss_attribute"] = _losses.attribute_loss(self.cfg, batch, logits)
-        return losses
+            return self._detect(features, [target.bbox.to(device) for target in given], sizes)
+        limits = torch.tensor(sizes, dtype=torch.float32, device=device)
+        anchors, logits, deltas = self.rpn(features)
+        _refuse_overflow(logits, deltas)
+        return self._detect(features, propose(cfg, anchors, logits, deltas, limits, False), sizes)
 
     def _detect(
         self, features: Tensor, proposals: list[Tensor], sizes: list[tuple[int, int]]

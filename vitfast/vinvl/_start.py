@@ -111,4 +111,5 @@ def from_detector(name: str, overrides: Mapping[str, Any], names: LabelMap) -> A
 def _shared_ids(now: dict[int, str], before: dict[int, str]) -> Tensor:
     """(2,n): the ids now and before of the background and of each name that both have."""
     earlier = {plain_name(name): index for index, name in before.items()}
-    return torch.tensor([(0, 0), *((i, earlier[name]) for i, name in now.items() if name in earlier)]).T
+    pairs = ((index, earlier.get(plain_name(name))) for index, name in now.items())
+    return torch.tensor([(0, 0), *(pair for pair in pairs if pair[1] is not None)]).T

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -40,12 +40,12 @@ def distillation_loss(
     """
     check_tensor("student_logits", student_logits)
     hard = cross_entropy(student_logits, labels)
-    return Blend(alpha, temperature, scale_kl)(hard, student_logits, teacher_logits, labels)
+    return torch.add(*Blend(alpha, temperature, scale_kl)(hard, student_logits, teacher_logits, labels))
 
 
 @dataclass(frozen=True)
 class Blend:
-    """`distillation_loss`, for a caller who has the cross-entropy already."""
+    """The two weighted parts of `distillation_loss`, for a caller who has the cross-entropy already."""
 
     alpha: float
     temperature: float
@@ -56,7 +56,9 @@ class Blend:
         if not 0 < self.temperature < math.inf:
             raise ValueError(f"temperature must be positive and finite, not {self.temperature}")
 
-    def __call__(self, hard: Tensor, student: Tensor, teacher: Tensor, labels: Tensor) -> Tensor:
+    def __call__(
+        self, hard: Tensor, student: Tensor, teacher: Tensor, labels: Tensor
+    ) -> tuple[Tensor, Tensor]:
         check_tensor("teacher_logits", teacher, student.shape, device=student.device)
         log_student, log_teacher = (
             F.log_softmax(_widened(logits) / self.temperature, dim=-1)
@@ -67,7 +69,7 @@ class Blend:
         rows = F.kl_div(log_student, log_teacher, reduction="none", log_target=True).sum(dim=-1)
         total = rows.where(labelled, 0).sum()
         weight = self.alpha * (self.temperature**2 if self.scale_kl else 1)
-        return (1 - self.alpha) * hard + weight * total / labelled.sum().clamp(min=1)
+        return (1 - self.alpha) * hard, weight * total / labelled.sum().clamp(min=1)
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -86,7 +88,7 @@ class _Teacher(nn.Module):
         super().__init__()
         self.model: Any = model.requires_grad_(False).eval()
 
-    def train(self, mode: bool = True) -> Any:
+    def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
 

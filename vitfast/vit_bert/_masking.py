@@ -5,12 +5,12 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+from torch.utils.hooks import RemovableHandle
 
 from vitfast.ops import GradientMask, check_number
 
@@ -42,7 +42,7 @@ class IterativeMasking:
         interval: int = 1000,
         *,
         scope: str = "global",
-        group: Any = None,
+        group: "dist.ProcessGroup | None" = None,
     ) -> None:
         self.beta, self.delta = check_number("beta", beta, 0, 1), check_number("delta", delta, 0, 1)
         if self.delta == 0:
@@ -54,7 +54,7 @@ class IterativeMasking:
         self.mask = GradientMask(self._params, scope)
         self.updates = 0
         self._steps_to_update = 0
-        self._watch: tuple[Tensor, Any] | None = None
+        self._watch: tuple[Tensor, RemovableHandle] | None = None
 
     @property
     def sparsity(self) -> float:

@@ -1,9 +1,9 @@
 """Pre-training, as a task of the training loop."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vitfast.labelling import IMAGE_HEAD, ImageFolder, Labelling
@@ -45,6 +45,7 @@ class Pretraining(Labelling):
         self.text, self.text_batch_size = text, text_batch_size
         self.image_teacher, self.text_teacher = image_teacher, text_teacher
         self.blend, self.masking, self.only = blend, masking, only
+        self._shares: tuple[int, dict[str, float]] = (-1, {})  # as of so many updates of the mask
 
     def batches(self, run: Run) -> Iterator[Any]:
         for teacher in (self.image_teacher, self.text_teacher):
@@ -58,10 +59,15 @@ class Pretraining(Labelling):
         if self.only:
             return super().step(batches, run)
         texts, images = zip(*batches, strict=True)
-        values = dict(super().step(texts, run))
-        with nullcontext() if self.masking is None else self.masking.image_gradients():
+        with run.no_sync():
+            values = dict(super().step(texts, run))
+        if self.masking is None:
+            return values | dict(super().step(images, run))
+        with self.masking.image_gradients():
             values |= super().step(images, run)
-        return values if self.masking is None else values | {"sparsity": self.masking.sparsity}
+        if self._shares[0] != self.masking.updates:
+            self._shares = self.masking.updates, self._shares_by_layer(self.masking)
+        return values | {"sparsity": self.masking.sparsity} | self._shares[1]
 
     def losses(self, batch: Any) -> Mapping[str, Tensor]:
         return self._image_losses(batch) if "pixel_values" in batch else self._text_losses(batch)
@@ -78,12 +84,22 @@ class Pretraining(Labelling):
         if self.masking is not None:
             self.masking.load_state_dict(state["masking"])
 
+    def _shares_by_layer(self, masking: IterativeMasking) -> dict[str, float]:
+        """Of each layer's weights, the share that learns from images."""
+        shared = [param for param in self.model.encoder.parameters() if param.requires_grad]
+        masks, shares = dict(zip(shared, masking.mask.to_dense(), strict=True)), {}
+        for index, layer in enumerate(self.model.encoder.layers):
+            if own := [masks[param].flatten() for param in layer.parameters() if param in masks]:
+                shares[f"sparsity/layer_{index:02}"] = 1 - int(torch.cat(own).sum()) / sum(map(len, own))
+        return shares
+
     def _image_losses(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         output = self.model(**batch, head=IMAGE_HEAD, head_only=True)
         if self.image_teacher is None:
             return {"image_loss": output.loss}
         targets = self.image_teacher(batch["pixel_values"])
-        return {"image_loss": self.blend(output.loss, output.logits, targets, batch["labels"])}
+        task, distillation = self.blend(output.loss, output.logits, targets, batch["labels"])
+        return {"image_loss": task, "image_distillation_loss": distillation}
 
     def _text_losses(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         inputs, labels = text_inputs(batch), batch["labels"]
@@ -91,7 +107,7 @@ class Pretraining(Labelling):
         losses = {"text_loss": output.loss}
         if self.text_teacher is not None:
             targets = self.text_teacher(**inputs)
-            losses["text_loss"] = self.blend(
+            losses["text_loss"], losses["text_distillation_loss"] = self.blend(
                 output.loss, output.logits, targets, labels[labels != UNLABELLED]
             )
         if self.text.next_sentence:

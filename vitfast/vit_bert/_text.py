@@ -12,14 +12,15 @@ import os
 import random
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
+from transformers import PreTrainedTokenizerBase
 
+from vitfast.io import files_in
 from vitfast.training import fingerprint
 from vitfast.vit_bert._distillation import UNLABELLED
 
@@ -56,7 +57,7 @@ class MaskedText:
     def __init__(
         self,
         paths: Sequence[str | os.PathLike[str]],
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         length: int,
         mask_rate: float = 0.15,
         next_sentence: bool = False,
@@ -124,14 +125,8 @@ class MaskedText:
         return [place for place, token in enumerate(tokens[:-1], 1) if token in self.sentence_ends]
 
 
-def _text_files(path: Path) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-        return
-    for file in sorted(path.rglob("*")):
-        hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-        if file.suffix.lower() == ".txt" and not hidden and file.is_file():
-            yield file
+def _text_files(path: Path) -> list[Path]:
+    return list(map(Path, files_in(path, {".txt"}))) if path.is_dir() else [path]
 
 
 def _edges(path: Path, words: int) -> array:

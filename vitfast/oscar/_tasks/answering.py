@@ -1,5 +1,6 @@
 """VQA, GQA and NLVR2: classify the class token."""
 
+import warnings
 from collections import Counter
 from pathlib import Path
 from statistics import fmean
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vitfast.io import write_csv
+from vitfast.io import check_finite, write_csv
 from vitfast.oscar._coco_names import candidate_names
 from vitfast.oscar._data.questions import Question, feature_names, read_questions, read_statements
 from vitfast.oscar._inputs import Example, Image
@@ -37,6 +38,10 @@ class _Classification(Split):
             raise ValueError(
                 f"{self.path} holds no questions{'' if self.purpose == 'predict' else ' with answers'}"
             )
+        if left_out := len(questions) - len(self.questions):
+            warnings.warn(
+                f"{self.path}: {left_out:,} questions have no answer, and are left out", stacklevel=1
+            )
         untagged = self.setup.layout.use_tags and any(None in question.tags for question in self.questions)
         self.images = self.open_images(untagged, feature_names(self.setup.task, self.path))
         for question in self.questions:
@@ -47,9 +52,10 @@ class _Classification(Split):
         return len(self.questions)
 
     def predict(self, pipeline: Pipeline, run: Run, batch_size: int) -> list[Any]:
-        return run.map(
-            lambda x: pipeline.model(**x)[0].argmax(dim=1).tolist(), self, self.collate, batch_size
-        )
+        def classify(batch: Example) -> list[int]:
+            return check_finite(pipeline.model(**batch)[0], self.path).argmax(dim=1).tolist()
+
+        return run.map(classify, self, self.collate, batch_size)
 
     def score(self, predictions: list[Any]) -> dict[str, float]:
         pairs = zip(self.questions, predictions, strict=True)

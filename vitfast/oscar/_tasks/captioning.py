@@ -1,6 +1,7 @@
 """COCO captions and NoCaps: masked-token training, self-critical training, and decoding."""
 
 import json
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from vitfast.io import write_tsv
 from vitfast.oscar._data.captions import (
@@ -21,12 +23,14 @@ from vitfast.oscar._data.captions import (
 from vitfast.oscar._data.images import Labels
 from vitfast.oscar._decoding.machine import MachineBuilder, choose_constraints
 from vitfast.oscar._inputs import Example
+from vitfast.oscar._losses import TokenDivergence
 from vitfast.oscar._pipeline import Pipeline
 from vitfast.oscar._recipes import SELF_CRITICAL
 from vitfast.oscar._tasks.caption_scores import CiderD, caption_scores, check_scorers
-from vitfast.oscar._tasks.split import Split, Training, write_predictions
-from vitfast.training import Run, fingerprint
+from vitfast.oscar._tasks.split import HeldOut, Split, Training, write_predictions
+from vitfast.training import Run, Sample, fingerprint
 
+_SHOWN_CAPTIONS = 8
 _CIDER_WORDS = "coco-train-words.p"
 _ON_HOST = "attention_mask", "masked_pos", "masked_ids"  # counted there, so that a pass never waits for a GPU
 
@@ -52,6 +56,11 @@ class Captions(Split):
             check_scorers()
             self.references = files.references()
             self.keys = [key for key in self.keys if key in self.references]
+            if self.keys and (absent := len(self.references) - len(self.keys)):
+                warnings.warn(
+                    f"{self.path}: {absent:,} images have captions but no features, and are not scored",
+                    stacklevel=1,
+                )
         if not self.keys:
             raise ValueError(
                 f"{self.path} has no images{' with captions' if self.purpose == 'evaluate' else ''}"
@@ -120,28 +129,66 @@ class Captions(Split):
         return numbers if len(set(numbers)) == len(self.keys) else self.keys
 
 
-class Captioning(Training):
-    """The loss counts its calls to know when to drop its worst rows, so a checkpoint keeps the count."""
+class _CaptionTraining(Training):
+    def samples(self, run: Run) -> Mapping[str, Sample]:
+        data = self.data if self.held_out is None else self.held_out.split
+        keys = data.keys[:_SHOWN_CAPTIONS]
+        captions = self.pipeline.caption([data.images.read(key) for key in keys], num_beams=1)
+        return {
+            "captions": "\n".join(f"{key}: {text}" for key, (text, _) in zip(keys, captions, strict=True))
+        }
 
-    def collate(self, examples: list[Any]) -> Any:
+
+class Captioning(_CaptionTraining):
+    """After `drop_worst_after` steps, the worst tokens of each whole step are left out."""
+
+    def __init__(
+        self, pipeline: Pipeline, data: Captions, held_out: HeldOut | None, start: str | None
+    ) -> None:
+        super().__init__(pipeline, data, held_out, start)
+        self._drop_ratio, self._drop_after = (
+            self.model.loss.drop_worst_ratio,
+            self.model.loss.drop_worst_after,
+        )
+        self.model.loss = TokenDivergence(self.model.config)
+
+    def collate(self, examples: list[Example]) -> Any:
         batch = super().collate(examples)
         return batch | {name: batch[name].numpy() for name in _ON_HOST}  # the loop moves only tensors
 
     def losses(self, batch: Example) -> Mapping[str, Tensor]:
         return super().losses(batch | {name: torch.from_numpy(batch[name]) for name in _ON_HOST})
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"loss_calls": self.model.loss.iter}
+    def counts(self, batch: Example) -> Mapping[str, int]:
+        return {"loss": int(batch["masked_pos"].sum())}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.model.loss.iter = state["loss_calls"]
+    def weights(
+        self, first: Mapping[str, Tensor], later: Sequence[Example], run: Run
+    ) -> list[dict[str, Tensor]]:
+        if not self._drop_ratio or run.step < self._drop_after:
+            return super().weights(first, later, run)
+        with run.preview():
+            passes = [first["loss"], *(self.losses(batch)["loss"] for batch in later)]
+        # Each rank fills its row of a table, so that averaging gathers them with no wait for the device.
+        own = torch.cat(passes).float()
+        table = own.new_zeros(
+            run.ranks, self.pipeline.setup.layout.max_seq_a_length * run.settings.batch_size // run.ranks
+        )
+        table[run.rank] = F.pad(own, (0, table.shape[1] - len(own)), value=math.inf)
+        run.average_([table])
+        kept = ((table != math.inf).sum().double() * (1 - self._drop_ratio)).floor().clamp(min=1).float()
+        places = table.flatten().argsort(stable=True).argsort().view_as(table)[run.rank, : len(own)]
+        weights = (places < kept) * (run.ranks / kept)
+        return [{"loss": part} for part in weights.split([len(terms) for terms in passes])]
 
 
-class SelfCritical(Training):
+class SelfCritical(_CaptionTraining):
     """Rennie et al., 2017: raise the samples that score above a baseline, and lower the others."""
 
-    def __init__(self, pipeline: Pipeline, data: Captions, evaluate: Any, start: str | None) -> None:
-        super().__init__(pipeline, data, evaluate, start)
+    def __init__(
+        self, pipeline: Pipeline, data: Captions, held_out: HeldOut | None, start: str | None
+    ) -> None:
+        super().__init__(pipeline, data, held_out, start)
         self._constant_rate = SELF_CRITICAL[pipeline.setup.task].constant_rate
         self._options, self._rewards = data.options, list[float]()
         if self._options.baseline == "sample" and self._options.samples < 2:
@@ -184,4 +231,4 @@ class SelfCritical(Training):
         return {"constant_rate": self._constant_rate}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._constant_rate = state.get("constant_rate", False)  # a run keeps the schedule that it began with
+        self._constant_rate = state["constant_rate"]  # a run keeps the schedule that it began with

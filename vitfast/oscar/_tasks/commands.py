@@ -1,8 +1,8 @@
 """What `vitfast oscar` does: start a model for a task and train it, or load one and score or predict."""
 
 import dataclasses
-import functools
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 
 import vitfast
-from vitfast.io import load_complete, staged_folder, warn_unknown_fields
+from vitfast.io import MODEL_FILES, load_complete, result_file, warn_unknown_fields
 from vitfast.oscar._config import CONFIG_NAME, FIELDS, BertConfig, check_config
 from vitfast.oscar._data.source import common_source
 from vitfast.oscar._inputs import Inputs
 from vitfast.oscar._pipeline import Pipeline, model_class
 from vitfast.oscar._pretrained import has_own_decoder, read_weights, weights_file
 from vitfast.oscar._recipes import RECIPES, SELF_CRITICAL, Recipe
-from vitfast.oscar._setup import ANSWER_FILES, Setup, read_answers
+from vitfast.oscar._setup import ANSWER_FILES, SETUP_NAME, Setup, read_answers
 from vitfast.oscar._tasks.answering import Questions, Statements, answers_in
 from vitfast.oscar._tasks.captioning import Captioning, Captions, SelfCritical
 from vitfast.oscar._tasks.pretraining import Pretraining, Triples, contrast_classes
 from vitfast.oscar._tasks.retrieval import Pairs
-from vitfast.oscar._tasks.split import Options, Purpose, Split, Training
+from vitfast.oscar._tasks.split import HeldOut, Options, Purpose, Split, Training
 from vitfast.oscar._tokenizer import BertTokenizer
 from vitfast.training import Run, Settings, fingerprint, train
 
@@ -37,6 +37,7 @@ _KINDS: dict[str, tuple[type[Split], type[Training]]] = {
     "nocaps": (Captions, Captioning),
 }
 _HEAD_FIELDS = "num_labels", "classifier", "cls_hidden_scale", "num_choice"
+_CAPTION_LOSS_FIELDS = "label_smoothing", "drop_worst_ratio", "drop_worst_after"
 _DETECTOR_WIDTH, _POSITION_VALUES = 2048, 6
 
 
@@ -81,6 +82,7 @@ def fit(
 
     weights = None if start.from_scratch else read_weights(start.checkpoint)
     config = _training_config(start, recipe, examples, _ties_decoder(weights, settings))
+    _warn_of_unread_fields(start.config, config, options.scst)
     batch_size = eval_batch_size or recipe.eval_batch_size
     per_pass = settings.batch_size // settings.accumulate // int(os.environ.get("WORLD_SIZE", 1))
     for split in splits:
@@ -92,9 +94,9 @@ def fit(
     pipeline.dtype = settings.dtype
     if start.gradient_checkpointing:
         model.gradient_checkpointing_enable()
-    evaluate = None if held_out is None else functools.partial(_scores, held_out, pipeline, batch_size)
     kind: Any = SelfCritical if options.scst else training_class
-    training = kind(pipeline, examples, evaluate, _start_fingerprint(start, settings))
+    scored = None if held_out is None else HeldOut(held_out, batch_size)
+    training = kind(pipeline, examples, scored, _start_fingerprint(start, settings))
     if extra is not None:
         training.extra = extra
     return train(training, settings)
@@ -121,23 +123,48 @@ def infer(
         setup.detector.warn_unless(
             source, f"the detector of these features differs from that of {checkpoint}"
         )
+    if options.answers and list(read_answers(options.answers).items()) != list((setup.answers or {}).items()):
+        raise ValueError(f"{checkpoint} was trained with other answers than {options.answers}: leave it out")
     run = Run(settings)
     vitfast.freeze(pipeline.to(run.device, settings.dtype).model, precision=precision)
     if out is None:
-        scores = _scores(split, pipeline, settings.batch_size, run)
+        scores = HeldOut(split, settings.batch_size).score(pipeline, run)
         return scores if run.rank == 0 else {}
-    if out.is_dir():
-        raise IsADirectoryError(f"{out} is a folder, and --out names the file to write")
-    with staged_folder(out.parent) as stage:  # first, so that a bad place does not waste the predictions
-        predictions = split.predict(pipeline, run, settings.batch_size)
-        if run.rank == 0:
-            split.write(predictions, stage / out.name)
+    if run.rank > 0:
+        split.predict(pipeline, run, settings.batch_size)
+        return {}
+    inputs = (
+        data,
+        *split.images.paths,
+        options.answers,
+        options.image_info,
+        options.image_keys,
+        options.candidates,
+    )
+    with result_file(out, *inputs, *_files_of(checkpoint)) as path:
+        split.write(split.predict(pipeline, run, settings.batch_size), path)
     return {}
 
 
-def _scores(split: Split, pipeline: Pipeline, batch_size: int, run: Run) -> dict[str, float]:
-    predictions = split.predict(pipeline, run, batch_size)
-    return run.gather([split.score(predictions)] if run.rank == 0 else [])[0]
+def _warn_of_unread_fields(given: Mapping[str, object], config: BertConfig, scst: bool) -> None:
+    """Those that a model reads, but not in this task."""
+    task = config.finetuning_task
+    captions = _KINDS[task][0] is Captions
+    unread = {
+        *(_HEAD_FIELDS if captions or task == "pretrain" else ()),
+        *(["num_choice"] * (task != "nlvr2")),
+    }
+    unread |= {*(() if captions and not scst else _CAPTION_LOSS_FIELDS)}
+    unread |= {*(() if captions else ("tie_weights", "freeze_embedding"))}
+    for name in given:
+        if name in unread:
+            warnings.warn(f"--set {name} does nothing in this task", stacklevel=1)
+        elif name == "drop_worst_after" and not config.drop_worst_ratio:
+            warnings.warn(f"--set {name} does nothing while drop_worst_ratio is 0", stacklevel=1)
+
+
+def _files_of(checkpoint: str) -> list[Path]:
+    return [path for pattern in (*MODEL_FILES, SETUP_NAME) for path in Path(checkpoint).glob(pattern)]
 
 
 def _answer_file(task: str, data: Path, options: Options) -> Path | None:
@@ -214,10 +241,20 @@ def _starting_model(
     )
     if stored is not None:
         same_head &= model_class(stored) is model_class(setup) and stored.serves(setup.task)
-        same_head &= list(stored.answers or ()) == list(setup.answers or ())
+        same_head &= set(stored.answers or ()) == set(setup.answers or ())
+        if same_head and stored.answers and setup.answers:
+            weights = _in_order_of(list(setup.answers), list(stored.answers), weights)
     if not same_head:
         weights = {name: value for name, value in weights.items() if not name.startswith("classifier.")}
     options: dict[str, Any] = {"config": config, "state_dict": weights}
     if scst:
         return load_complete(model_class(setup), start.checkpoint, **options)
     return model_class(setup).from_pretrained(start.checkpoint, **options)
+
+
+def _in_order_of(answers: list[str], before: list[str], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The weights with the rows of the head's last layer moved to the answers' new places."""
+    layer = max(name for name in weights if name.startswith("classifier.")).rpartition(".")[0]
+    places = {answer: index for index, answer in enumerate(before)}
+    rows = [places[answer] for answer in answers]
+    return {**weights, **{name: weights[name][rows] for name in (f"{layer}.weight", f"{layer}.bias")}}

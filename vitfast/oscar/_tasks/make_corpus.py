@@ -1,5 +1,6 @@
 """`vitfast oscar corpus`: extracted features, with captions and questions, as a pre-training corpus."""
 
+import glob
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from vitfast.io import read_json, staged_folder, whole_characters, write_tsv
+from vitfast.io import check_vacant, read_json, result_file, whole_characters, write_tsv
 from vitfast.oscar._data.captions import read_captions, read_yaml
 from vitfast.oscar._data.corpus import FORMAT, VERSION
 from vitfast.oscar._data.images import Images, feature_files, label_files
@@ -30,6 +31,9 @@ def make_corpus(
         out.exists() and read_yaml(out).get("format") != FORMAT
     ):
         raise ValueError(f"--out must name a yaml file that is new or holds a corpus, not {out}")
+    name = f"{out.stem}.rows.tsv"
+    if not out.exists():
+        check_vacant(out.parent, glob.escape(name))
     features = feature_files(features, out)
     if not (labels := label_files((), features)):
         raise ValueError(f"{features[0]} has no label file beside it, as `vitfast extract` writes one")
@@ -55,11 +59,11 @@ def make_corpus(
     def relative(paths: Sequence[Path]) -> list[str]:
         return [os.path.relpath(path.parent.resolve() / path.name, out.parent.resolve()) for path in paths]
 
-    fields = {"format": FORMAT, "version": VERSION, "corpus_file": (name := f"{out.stem}.rows.tsv")}
+    fields = {"format": FORMAT, "version": VERSION, "corpus_file": name}
     fields |= {"features": relative(features), "labels": relative(labels)}
-    with staged_folder(out.parent) as stage:
-        write_tsv(stage / name, rows())
-        (stage / out.name).write_text(yaml.safe_dump(fields, sort_keys=False))
+    with result_file(out) as path:
+        write_tsv(path.with_name(name), rows())
+        path.write_text(yaml.safe_dump(fields, sort_keys=False))
     return counts
 
 
@@ -72,7 +76,11 @@ def _texts(
     for path in questions:
         usual = (path.with_name(name) for name in ANSWER_FILES.values())
         found = [answers] if answers else list(filter(Path.exists, usual))
-        texts = {label: text for text, label in read_answers(found[0]).items()} if len(found) == 1 else {}
+        texts = (
+            {label: text for text, label in read_answers(found[0], ordered=False).items()}
+            if len(found) == 1
+            else {}
+        )
         for question in read_questions(path):
             where = f"{path}, question {question.number}"
             answer, _ = max(question.answers, key=lambda pair: pair[1], default=("", 0))

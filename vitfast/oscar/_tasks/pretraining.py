@@ -1,13 +1,15 @@
 """Pre-training: masked tokens, and telling a matched triple from one with other tags or other text."""
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vitfast.io import check_finite
+from vitfast.oscar._config import BertConfig
 from vitfast.oscar._data.corpus import Entry, open_corpus
 from vitfast.oscar._inputs import POLLUTED_SHARE, Example
 from vitfast.oscar._losses import IGNORED
@@ -19,6 +21,7 @@ MATCHED, OTHER_TAGS, OTHER_TEXT = 0, 1, 2  # the released code's numbers; the pa
 TEXT_OR_TAGS, TAGS, ANSWER = 0, 1, 2  # textb_sample_mode: what takes the place of a triple's tags
 
 _MOST_DRAWS = 1000
+_CORPORA = "", "extra_"  # before the names of their losses
 
 
 def contrast_classes(texta_false_prob: float) -> int:
@@ -32,7 +35,7 @@ class Triples(Split):
         if self.setup.layout.textb_sample_mode == ANSWER and len(self.images.questions) < 2:
             raise ValueError(f"{self.path} needs two questions or more for a textb sample mode of {ANSWER}")
 
-    def prepare(self, config: Any, batch_size: int) -> None:
+    def prepare(self, config: BertConfig, batch_size: int) -> None:
         super().prepare(config, batch_size)
         self._other_text = min(OTHER_TEXT, getattr(config, "num_contrast_classes", 2) - 1)
 
@@ -57,7 +60,9 @@ class Triples(Split):
     def predict(self, pipeline: Pipeline, run: Run, batch_size: int) -> list[Any]:
         def count(batch: Example) -> list[list[int]]:
             labels, classes = batch["masked_lm_labels"], batch.pop("next_sentence_label")
-            tokens, contrast = pipeline.model(**batch, masked_only=True)[:2]
+            tokens, contrast = (
+                check_finite(x, self.path) for x in pipeline.model(**batch, masked_only=True)[:2]
+            )
             hits = tokens.argmax(dim=1) == labels[labels != IGNORED], contrast.argmax(dim=1) == classes
             return [[number for right in hits for number in (int(right.sum()), len(right))]]
 
@@ -91,13 +96,17 @@ class Pretraining(Training):
     def batches(self, run: Run) -> Iterator[Any]:
         return zip(*(run.batches(x, self.collate) for x in (self.data, self.extra) if x), strict=True)
 
-    def losses(self, batch: Any) -> Mapping[str, Tensor]:
+    def losses(self, batch: Sequence[Example]) -> Mapping[str, Tensor]:
         share, losses = self._extra_weight(), {}
-        for prefix, weight, part in zip(("", "extra_"), (1 - share, share), batch, strict=False):
-            total, *_, tokens = self.model(**part, masked_only=True)
-            losses[f"{prefix}token_loss"] = weight * tokens
+        for prefix, weight, part in zip(_CORPORA, (1 - share, share), batch, strict=False):
+            total, logits, *_, tokens = self.model(**part, masked_only=True)
+            losses[f"{prefix}token_loss"] = (weight * tokens).expand(len(logits))  # it counts for each token
             losses[f"{prefix}contrast_loss"] = weight * (total - tokens)
         return losses
+
+    def counts(self, batch: Sequence[Example]) -> Mapping[str, int]:
+        parts = zip(_CORPORA, batch, strict=False)
+        return {f"{prefix}token_loss": int((x["masked_lm_labels"] != IGNORED).sum()) for prefix, x in parts}
 
     def recipe(self) -> dict[str, Any]:
         recipe = {**super().recipe(), "--extra-loss-weight": self._extra_weight()}

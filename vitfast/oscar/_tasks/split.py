@@ -2,15 +2,16 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from torch import Tensor
 from torch.utils.data import default_collate
 
 from vitfast.io import COUNT, SHARE, Range, check_fields, check_limits, check_memory
+from vitfast.oscar._config import BertConfig
 from vitfast.oscar._data.images import Images, feature_files, label_files
 from vitfast.oscar._decoding.generate import BEAMS, LENGTH_PENALTY
 from vitfast.oscar._encoder import check_width
@@ -54,6 +55,7 @@ class Options:
     samples: Annotated[int, BEAMS] = 5
     baseline: str = "greedy"
     cider_words: Path | None = None
+    held_out: bool = False  # scored during training
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -62,7 +64,9 @@ class Options:
     def for_held_out(self) -> "Options":
         """With features of its own, held-out data never takes the training images' labels."""
         labels = self.valid_labels or (() if self.valid_features else self.labels)
-        return dataclasses.replace(self, features=self.valid_features or self.features, labels=labels)
+        return dataclasses.replace(
+            self, features=self.valid_features or self.features, labels=labels, held_out=True
+        )
 
 
 class Split:
@@ -87,7 +91,7 @@ class Split:
         features = feature_files(self.options.features, self.path, names)
         return Images(features, label_files(self.options.labels, features) if tags else ())
 
-    def prepare(self, config: Any, batch_size: int) -> None:
+    def prepare(self, config: BertConfig, batch_size: int) -> None:
         """Check that the data fits the model, and a batch of it the machine."""
         layout, width = self.setup.layout, config.img_feature_dim
         if self.images.feature_paths:
@@ -125,20 +129,24 @@ def write_predictions(path: Path, value: Any) -> None:
         json.dump(value, file)
 
 
+class HeldOut(NamedTuple):
+    split: Split
+    batch_size: int  # of each rank
+
+    def score(self, pipeline: Pipeline, run: Run) -> dict[str, float]:
+        """Rank 0 scores for all ranks."""
+        predictions = self.split.predict(pipeline, run, self.batch_size)
+        return run.gather([self.split.score(predictions)] if run.rank == 0 else [])[0]
+
+
 class Training(Task):
     """Any task whose model returns its loss first. `start` is a fingerprint of the weights it began with."""
 
     model: Any
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        data: Split,
-        evaluate: Callable[[Run], Mapping[str, float]] | None,
-        start: str | None,
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, data: Split, held_out: HeldOut | None, start: str | None) -> None:
         super().__init__(pipeline.model, data)
-        self.pipeline, self._evaluate, self._start = pipeline, evaluate, start
+        self.pipeline, self.held_out, self._start = pipeline, held_out, start
 
     def collate(self, examples: list[Any]) -> Any:
         return self.data.collate(examples)
@@ -147,7 +155,7 @@ class Training(Task):
         return {"loss": self.model(**batch)[0]}
 
     def evaluate(self, run: Run) -> Mapping[str, float]:
-        return {} if self._evaluate is None else self._evaluate(run)
+        return {} if self.held_out is None else self.held_out.score(self.pipeline, run)
 
     def optimizer(self, settings: Settings) -> AdamW:
         params = [param for param in self.model.parameters() if param.requires_grad]
