@@ -9,6 +9,7 @@ import contextlib
 import copy
 import os
 import sys
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -33,6 +34,7 @@ _version = attrgetter("_version")
 
 # By the id of a watched parameter. Not in the parameter's own `__dict__`, which is pickled.
 _watches: dict[int, weakref.WeakSet["WeightWatch"]] = {}
+_changing_class = threading.RLock()
 
 
 class WatchedParameter(nn.Parameter):
@@ -72,10 +74,11 @@ class WeightWatch:
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self.touches = 0
         self._tensors = list({id(tensor): tensor for tensor in tensors}.values())
-        for tensor in self._tensors:
-            if type(tensor) in (nn.Parameter, WatchedParameter):
-                _watches.setdefault(id(tensor), weakref.WeakSet()).add(self)
-                tensor.__class__ = WatchedParameter
+        with _changing_class:
+            for tensor in self._tensors:
+                if type(tensor) in (nn.Parameter, WatchedParameter):
+                    _watches.setdefault(id(tensor), weakref.WeakSet()).add(self)
+                    tensor.__class__ = WatchedParameter
         weakref.finalize(self, _release, self._tensors).atexit = False
 
         with ops.without_subclass_functions():
@@ -118,11 +121,8 @@ class WeightWatch:
         unheld = _holders(torch.empty(1, device="cpu"))
 
         def is_aliased(tensor: Tensor) -> bool:
-            if (
-                type(tensor) is not WatchedParameter
-                or id(tensor) in self._borrowed
-                or _holders(tensor) > unheld
-            ):
+            is_open = type(tensor) is not WatchedParameter or id(tensor) in self._borrowed
+            if is_open or _holders(tensor) > unheld:
                 return True
             storage = tensor.untyped_storage()
             return storage.is_shared() or ops.storage_users(storage) > 1 + neighbours[storage.data_ptr()]
@@ -131,10 +131,11 @@ class WeightWatch:
 
 
 def _release(tensors: list[Tensor]) -> None:
-    for tensor in tensors:
-        if type(tensor) is WatchedParameter and not list(_watches.get(id(tensor), ())):
-            tensor.__class__ = nn.Parameter
-            _watches.pop(id(tensor), None)
+    with _changing_class:
+        for tensor in tensors:
+            if type(tensor) is WatchedParameter and not list(_watches.get(id(tensor), ())):
+                tensor.__class__ = nn.Parameter
+                _watches.pop(id(tensor), None)
 
 
 def _holders(tensor: Tensor) -> int:
