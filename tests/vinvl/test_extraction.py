@@ -232,6 +232,19 @@ def test_a_killed_run_resumes_with_no_row_lost_or_doubled(detector, photos, tmp_
     assert done == [0, 1, 2, 3, 3, 5, 4, 6]
 
 
+@pytest.mark.parametrize("shard", ["0/1", "0/2"])
+def test_another_picture_or_backbone_of_the_same_size_is_noticed(detector, photos, tmp_path, capsys, shard):
+    Image.new("RGB", (40, 30), "red").save(photos / "a.bmp")
+    assert extract(photos, detector, tmp_path / "out", "--shard", shard) == 0
+    (other := random_detector()).backbone.body.stem.bn1.bias.add_(1)
+    other.save_pretrained(tmp_path / "other")
+    assert extract(photos, tmp_path / "other", tmp_path / "out") == 1
+    assert "with other network" in capsys.readouterr().err
+    Image.new("RGB", (40, 30), "blue").save(photos / "a.bmp")
+    assert extract(photos, detector, tmp_path / "out") == 1
+    assert "with other pictures" in capsys.readouterr().err
+
+
 def test_ranks_come_from_the_launcher(detector, photos, tmp_path, monkeypatch):
     extract(photos, detector, tmp_path / "whole")
     monkeypatch.setenv("WORLD_SIZE", "3")

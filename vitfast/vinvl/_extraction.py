@@ -10,6 +10,7 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -93,6 +94,10 @@ class Extraction:
                 self._journal.refresh()
         if not finished:
             self._extract(extractor, rank, ranks, draw, report)
+        elif rank == 0 and (manifest := read_json(self._manifest)).get("contents"):
+            read = (picture for key, picture in self.pictures.items() if key not in manifest["unreadable"])
+            if fingerprint(map(_content, read)) != manifest["contents"]:
+                raise self._mismatch("pictures", "its files")
         with self._lock:
             if not self._start(plan):
                 self._journal.refresh()
@@ -110,6 +115,9 @@ class Extraction:
     ) -> None:
         pictures = list(self.pictures.items())
         share = range(rank, len(pictures), ranks)
+        for number in filter(self._journal.entries.__contains__, share):
+            if self._journal.entries[number].fields()[3:] not in ([], [_content(pictures[number][1])]):
+                raise self._mismatch(f"pictures ({pictures[number][1]} has changed)", self._work)
         left = [number for number in share if number not in self._journal.entries]
         boxes = None if self._boxes is None else [self._boxes[pictures[number][0]] for number in left]
         results = extractor.stream((pictures[number][1] for number in left), boxes)
@@ -127,7 +135,7 @@ class Extraction:
                 report(str(result))
                 self._journal.append(number, json.dumps(str(result)))
                 continue
-            self._journal.append(number, *to_fields(result))
+            self._journal.append(number, *to_fields(result), _content(pictures[number][1]))
             if draw:
                 self._draw(pictures[number][0], result, extractor.white)
 
@@ -151,6 +159,7 @@ class Extraction:
             "boxes": self._boxes and fingerprint(x.tolist() for x in self._boxes.values()),
             "dtype": str(extractor.dtype).removeprefix("torch."),
             "white": extractor.white,
+            "network": fingerprint(extractor.model),
             **extractor.identity(),
         }
 
@@ -159,11 +168,9 @@ class Extraction:
         finished, begun = self._manifest.exists(), self._work / "plan.json"
         if finished or begun.exists():
             earlier = read_json(self._manifest if finished else begun)
+            earlier.setdefault("network", plan["network"])  # which a manifest may lack
             if changed := [name for name, value in plan.items() if earlier.get(name) != value]:
-                raise ValueError(
-                    f"{self.out} holds an extraction with other {' and '.join(changed)}: choose another "
-                    f"--out or --name, or delete {'its files' if finished else self._work}"
-                )
+                raise self._mismatch(" and ".join(changed), "its files" if finished else self._work)
         else:
             names = self._file_names()
             indices = [name.removesuffix("tsv") + "lineidx" for name in names[:2]]
@@ -176,6 +183,12 @@ class Extraction:
             if lost := [name for name in self._file_names() if not (self.out / name).exists()]:
                 raise ValueError(f"{self.out} has lost {lost[0]}: delete {self._manifest.name} and the rest")
         return finished
+
+    def _mismatch(self, what: str, obstacle: object) -> ValueError:
+        return ValueError(
+            f"{self.out} holds an extraction with other {what}: choose another --out or --name, "
+            f"or delete {obstacle}"
+        )
 
     def _file_names(self) -> tuple[str, str, str]:
         if self.layout == "caption":
@@ -199,6 +212,7 @@ class Extraction:
         features, labels, index = self._file_names()
         rows: dict[str, Entry] = {}
         unreadable: dict[str, str] = {}
+        contents: list[str] = []
 
         def label_rows() -> Iterator[list[str]]:
             for number, key in enumerate(self.pictures):
@@ -207,11 +221,12 @@ class Extraction:
                     unreadable[key] = json.loads(record)
                     continue
                 rows[key] = entry
+                contents.extend(found[2:])
                 yield [key, json.dumps(json.loads(record)["objects"]) if self.layout == "caption" else record]
 
         def feature_rows() -> Iterator[list[str]]:
             for key, entry in rows.items():
-                _, count, values = entry.fields()
+                count, values = entry.fields()[1:3]
                 caption = f'{{"num_boxes": {count}, "features": "{values}"}}'
                 yield [key, caption] if self.layout == "caption" else [key, count, values]
 
@@ -225,6 +240,7 @@ class Extraction:
         else:
             (stage / index).write_text(json.dumps({key: row for row, key in enumerate(rows)}))
         manifest = plan | {"rows": len(rows), "unreadable": unreadable}
+        manifest["contents"] = fingerprint(iter(contents)) if len(contents) == len(rows) else None
         (stage / self._manifest.name).write_text(json.dumps(manifest, indent=1) + "\n")
         for path in stage.iterdir():
             with path.open("rb+") as file:
@@ -235,6 +251,13 @@ def _size(picture: Path | TsvPicture) -> int | list[int]:
     if isinstance(picture, Path):
         return picture.stat().st_size
     return [picture.file.path.stat().st_size, picture.row]
+
+
+def _content(picture: Path | TsvPicture) -> str:
+    """Sizes tell other pictures at once, but not always: all bitmaps of one shape have the same."""
+    with suppress(OSError, ValueError):
+        return hashlib.sha256(picture.read_bytes()).hexdigest()
+    return "unreadable"
 
 
 def _refuse_taken(paths: Iterable[Path], advice: str = "choose another --out") -> None:
