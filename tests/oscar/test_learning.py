@@ -35,7 +35,9 @@ def test_pretraining_then_fine_tuning(oscar):
     assert metrics["contrast_accuracy"] > 0.68  # 0.5 without them; a quarter of the swaps change no word
     assert oscar("evaluate pretrain --model model --data val_corpus.yaml") == metrics
     torch.save({image: [colour(image)] for image in HELD_OUT[:4]}, "colours.pt")
-    zero_shot = oscar("evaluate retrieval --model model --data colours.pt --labels predictions_gt.tsv")
+    Path("four.txt").write_text("\n".join(map(str, HELD_OUT[:4])))
+    data = "--data colours.pt --labels predictions_gt.tsv --image-keys four.txt"
+    zero_shot = oscar(f"evaluate retrieval --model model {data}")
     assert zero_shot["image_to_text_R@1"] == zero_shot["text_to_image_R@1"] == 1  # 1 in 4 by chance
     data = "--train gqa_bal_qla_train.json --valid gqa_bal_qla_val.json --max-seq-length 8"
     oscar(f"finetune gqa --model model --out tuned {data} --steps 40 --batch-size 16 --lr 3e-3 --dropout 0")

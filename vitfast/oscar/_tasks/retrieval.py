@@ -1,6 +1,8 @@
 """Retrieval: a match classifier trained on random negatives, then every image against every caption."""
 
 import random
+import sys
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,28 +20,38 @@ RECALL_AT = (1, 5, 10)
 
 
 class Pairs(Split):
-    """A prediction is an image's log-odds for each of its candidates, which are all captions by default."""
+    """A prediction is an image's log-odds for each of its candidates, which are all captions by default.
+
+    Every image of the features is ranked, but not during training, whose own images they often hold.
+    """
 
     def read(self) -> None:
         options, training = self.options, self.purpose == "train"
         self._all = captions = by_image(read_captions(self.path))
-        self.keys = (
-            list(captions) if training or options.image_keys is None else read_keys(options.image_keys)
-        )
-        if absent := [key for key in self.keys if key not in captions]:
-            raise ValueError(f"{options.image_keys}: image {absent[0]!r} has no captions in {self.path}")
-        if len(self.keys) < 1 + training:
-            raise ValueError(f"{self.path}: too few images, {len(self.keys)}")
+        listed = None if training or options.image_keys is None else read_keys(options.image_keys)
+        self.images = self.open_images(tags := self.setup.layout.use_tags)
+        self.keys = list(captions) if listed is None else listed
+        captioned = [key for key in self.keys if key in captions]
+        if len(captioned) < 1 + training:
+            raise ValueError(f"{self.path}: too few images with captions, {len(captioned)}")
+        if listed is None and not (training or options.held_out or options.candidates):
+            self.keys = list(dict.fromkeys(chain(captioned, *(file.rows for file in self.images.features))))
         # (image key, index among its captions)
-        counts = {key: min(len(captions[key]), options.captions_per_image) for key in self.keys}
-        self.captions = [(key, index) for key in self.keys for index in range(counts[key])]
+        counts = {key: min(len(captions[key]), options.captions_per_image) for key in captioned}
+        self.captions = [(key, index) for key in captioned for index in range(counts[key])]
         self._candidates = (
             None if training or options.candidates is None else self._listed(options.candidates)
         )
-
-        self.images = self.open_images(tags := self.setup.layout.use_tags)
         for key in self.keys:
-            self.images.require(key, str(self.path), tags)
+            self.images.require(
+                key, str(self.path if key in captions or not listed else options.image_keys), tags
+            )
+        if listed is None and len(self.keys) > len(captioned):
+            print(
+                f"vitfast: ranking all {len(self.keys):,} images of the features, of which "
+                f"{len(captioned):,} have captions; --image-keys chooses among them",
+                file=sys.stderr,
+            )
 
     def __len__(self) -> int:
         return len(self.captions if self.purpose == "train" else self.keys)
@@ -80,7 +92,8 @@ class Pairs(Split):
         ranks: dict[str, list[int]] = {"image_to_text": []}
         for key, odds in zip(self.keys, predictions, strict=True):
             listed = owners if self._candidates is None else np.array([k for k, _ in self._ranked_by(key)])
-            ranks["image_to_text"].append(_rank(odds, listed == key))
+            if key in self._all:
+                ranks["image_to_text"].append(_rank(odds, listed == key))
         if self._candidates is None:
             keys, columns = np.array(self.keys), np.stack(predictions, axis=1)
             ranks["text_to_image"] = [
