@@ -40,7 +40,7 @@ def test_a_quotation_mark_in_a_tsv_need_not_close(tmp_path):
         ('sentence,label\n"a,1\nb,0\n', "line 2: a stray quotation mark"),
         ("sentence,label,label\na,1,0\n", "2 columns are named label"),
         ('{"sentence": "a", "label": 1}\n{"sentence": "a"\n', "line 2: not valid JSON"),
-        ('[{"sentence": "a", "label": 1},\n3]', "line 2: expected the columns"),
+        ('[{"sentence": "a", "label": 1},\n3]', "item 2: expected the columns"),
         ('{"sentence": {"0": "a"}, "label": {"0": 1}}', "line 1: sentence holds a list or an object"),
         ("sentence,label\n".encode("utf-16"), "not UTF-8"),
         ("sentence,label\n" + "a" * 99 + ",1\n", "line 2: longer than"),
@@ -64,21 +64,58 @@ def test_a_csv_of_one_column(tmp_path):
     assert [row.values for row in read_table(path, ["text"])] == [{"text": "a, b"}]
 
 
-def test_half_an_emoji_becomes_the_replacement_character(tmp_path):
-    assert read(tmp_path, r'{"sentence": "\ud83d\ude00 \ud83d", "label": 1}')[0]["sentence"] == "😀 \ufffd"
+@pytest.mark.parametrize("chunk", range(16, 48, 3))
+@pytest.mark.parametrize("form", ["%s", "[%s]"])
+def test_half_an_emoji_becomes_the_replacement_character(tmp_path, monkeypatch, form, chunk):
+    monkeypatch.setattr(_json, "_CHUNK", chunk)
+    row = r'{"sentence": "\ud83d\ude00 \ud83d\u2026\ude00 \\ud83d", "label": 1}'
+    assert read(tmp_path, form % row)[0]["sentence"] == "😀 \ufffd…\ufffd \\ud83d"
+
+
+def test_a_long_field_is_no_stray_quotation_mark(tmp_path):
+    assert read(tmp_path, f'sentence,label\n"{"a, " * 10**5}b",1\n')[0]["sentence"] == "a, " * 10**5 + "b"
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ('text\na\n""\nb\n""\n \n\n', [(None, "a"), (None, ""), (None, "b"), (None, "")]),
+        ("id,text\n1,\n\n2,b\n,\n", [(None, ""), (None, "b")]),
+        ("text,Index\na,007\n,\n,9\n", [("007", "a"), ("9", "")]),
+        ('{"text": null, "index": 5}', [("5", "")]),
+        ("text\na\n\nb\n", "line 3 is empty, and may be a row"),
+        ("id,text\n1,a\n,\n2,b\n", "line 3 is empty, and may be a row"),
+    ],
+)
+def test_rows_that_are_known_by_position_are_never_guessed(tmp_path, name, content, rows):
+    (path := tmp_path / name).write_text(
+        content.replace(",", "\t") if "tsv" in name and "{" not in content else content
+    )
+    if isinstance(rows, str):
+        with pytest.raises(ValueError, match=rows):
+            list(read_table(path, ["text"], key="index"))
+    else:
+        assert [(row.key, row.values["text"]) for row in read_table(path, ["text"], key="index")] == rows
+
+
+def test_a_quoted_line_break_in_a_tsv_of_one_column_is_ambiguous(tmp_path):
+    (path := tmp_path / "a.tsv").write_text('text\na\n"Go home.\nNow."\n')
+    with pytest.raises(ValueError, match="line 3: its quotation mark may be text"):
+        read_table(path, ["text"])
 
 
 def test_written_text_is_no_formula(tmp_path):
-    write_csv(tmp_path / "a.csv", [["=1+1", " @a", "-b", "+c", "d", -1]])
-    assert (tmp_path / "a.csv").read_text() == "'=1+1,' @a,'-b,'+c,d,-1\n"
+    write_csv(tmp_path / "a.csv", [["=1+1", " @a", "-b", "+c", "d", -1, "-1", "+0.5", "-1+1"]])
+    assert (tmp_path / "a.csv").read_text() == "'=1+1,' @a,'-b,'+c,d,-1,-1,+0.5,'-1+1\n"
 
 
-@pytest.mark.parametrize("items", [[], [12.5e-3, "a,]", {"b": [1, None]}, 1234, []]])
+@pytest.mark.parametrize("items", [[], [12.5e-3, "a,]", {"b": [1, None]}, 10**30, []]])
 @pytest.mark.parametrize("chunk", [1, 2, 3, 7, 99])
 def test_an_array_is_read_in_pieces_of_any_size(tmp_path, monkeypatch, items, chunk):
     monkeypatch.setattr(_json, "_CHUNK", chunk)
     for indent in (None, 2):
-        (path := tmp_path / "a.json").write_text(f" {json.dumps(items, indent=indent)}\n")
+        (path := tmp_path / "a.json").write_text(f"{json.dumps(items, indent=indent)}\n")
         assert list(json_items(path)) == items
 
 

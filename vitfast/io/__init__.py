@@ -1,6 +1,6 @@
 """Reading users' files and writing ours. The names here are for the rest of vitfast."""
 
-from vitfast.io._checkpoints import check_finite, check_source, load_complete, loading
+from vitfast.io._checkpoints import check_finite, check_source, load_complete, load_partly, loading
 from vitfast.io._folders import files_in, is_hidden
 from vitfast.io._hw import picture_size
 from vitfast.io._images import (
@@ -8,6 +8,7 @@ from vitfast.io._images import (
     UnknownWhiteError,
     decode_image,
     find_images,
+    is_picture,
     open_image,
     pictures_in,
     upright_rgb,

@@ -28,16 +28,22 @@ def loading(name: str | os.PathLike[str], part: str) -> Iterator[None]:
         raise ValueError(f"{name}: its {part} cannot be loaded ({reason:.400})") from error
 
 
-def load_complete(
-    model_class: Any, name: str | os.PathLike[str], may_lack: tuple[str, ...] = (), **options: Any
-) -> Any:
-    """`model_class.from_pretrained`, refusing a checkpoint that lacks weights outside these prefixes."""
+def load_partly(
+    model_class: Any, name: str | os.PathLike[str], may_lack: tuple[str, ...], **options: Any
+) -> tuple[Any, list[str]]:
+    """`model_class.from_pretrained`, and the weights that it left random. They must have these prefixes."""
     with loading(name, "weights"):
         model, report = model_class.from_pretrained(name, output_loading_info=True, **options)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(may_lack)):
         listed = ", ".join(missing[:4]) + (f" and {len(missing) - 4} more" if len(missing) > 4 else "")
-        raise ValueError(f"{name} is no complete {model_class.__name__}: it would leave {listed} random")
-    return model
+        raise ValueError(f"{name} is no complete {type(model).__name__}: it would leave {listed} random")
+    return model, sorted(report["missing_keys"])
+
+
+def load_complete(
+    model_class: Any, name: str | os.PathLike[str], may_lack: tuple[str, ...] = (), **options: Any
+) -> Any:
+    return load_partly(model_class, name, may_lack, **options)[0]
 
 
 def check_finite(scores: Tensor, source: object) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.TiffImagePlugin import TiffImageFile
 
-from vitfast.io._folders import files_in
+from vitfast.io._folders import files_in, is_hidden
 from vitfast.io._limits import Range
 
 WHITE = Range(1e-12, 1e12)
@@ -52,6 +52,10 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
 
 def pictures_in(folder: str | os.PathLike[str]) -> list[str]:
     return files_in(folder, _SUFFIXES)
+
+
+def is_picture(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES and not is_hidden(path.name) and path.is_file()
 
 
 def open_image(path: str | os.PathLike[str], white: float | None = None) -> Image.Image:

@@ -1,89 +1,53 @@
 """The items of a JSON array, read one at a time, so that memory does not grow with the file."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from decimal import Decimal
 from typing import Any, TextIO
 
-from vitfast.io._text import LONGEST_LINE, open_text
+import ijson
 
-_CHUNK = 2**16
-_SPACE, _DELIMITER = re.compile(r"\s*"), re.compile(r"\s*([,\]])")
-_decode = json.JSONDecoder().raw_decode
+from vitfast.io._text import DEEPEST_SETTINGS, open_text
 
-
-def json_items(path: str | os.PathLike[str]) -> Iterator[Any]:
-    return (item for _, item in numbered_items(path))
+_CHUNK = 2**18
+_DEPTH = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
+_HALF_A_PAIR = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
+_LONGEST_ESCAPE = len(r"\ud83d\ude00")
 
 
 def holds_list(path: str | os.PathLike[str]) -> bool:
-    with _open(path) as file:
-        return _Window(file).next_character() == "["
+    with open_text(path) as file:
+        return file.read(_CHUNK).lstrip().startswith("[")
 
 
-def numbered_items(path: str | os.PathLike[str]) -> Iterator[tuple[int, Any]]:
-    """Each item, after the line on which it begins."""
-    with _open(path) as file:
-        window = _Window(file)
-        if window.next_character() != "[":
-            raise ValueError(f"{path}: expected a JSON list")
-        window.move_to(window.start + 1)
-        if closed := window.next_character() == "]":
-            window.move_to(window.start + 1)
-        while not closed:
-            window.next_character()
-            line = window.line
-            try:
-                item, closed = window.take_item()
-            except (ValueError, RecursionError) as error:
-                reason = getattr(error, "msg", error)
-                raise ValueError(f"{path}, line {line}: not valid JSON ({reason})") from error
-            yield line, item
-        if window.next_character():
-            raise ValueError(f"{path}, line {window.line}: not valid JSON (more follows the list)")
+def json_items(path: str | os.PathLike[str]) -> Iterator[Any]:
+    if not holds_list(path):
+        raise ValueError(f"{path}: expected a JSON list")
+    count = 0
+    with open_text(path) as file:
+        try:
+            for item in ijson.items(ijson.parse(_events(file)), "item"):
+                count += 1
+                yield item
+        except (ijson.JSONError, ArithmeticError) as error:
+            reason = str(error).partition("\n")[0]
+            raise ValueError(f"{path}, item {count + 1}: not valid JSON ({reason})") from error
 
 
-def _open(path: str | os.PathLike[str]) -> AbstractContextManager[TextIO]:
-    """In any encoding that `json.loads` takes."""
-    with open(path, "rb") as file:
-        return open_text(path, json.detect_encoding(file.read(4)))
+def _events(file: TextIO) -> Iterator[tuple[str, Any]]:
+    """ijson's memory grows with the square of the depth. Its own floats come with a limit on integers."""
+    depth = 0
+    for event, value in ijson.basic_parse(ijson.from_iter(_chunks(file))):
+        if (depth := depth + _DEPTH.get(event, 0)) > DEEPEST_SETTINGS:
+            raise ijson.JSONError(f"nested more than {DEEPEST_SETTINGS} deep")
+        yield event, float(value) if type(value) is Decimal else value
 
 
-class _Window:
-    """The part of a file that has been read, of which `text[start:]` is yet to be parsed."""
-
-    def __init__(self, file: TextIO) -> None:
-        self.file, self.text, self.start, self.line = file, "", 0, 1
-
-    def move_to(self, end: int) -> None:
-        self.line += self.text.count("\n", self.start, end)
-        self.start = end
-
-    def next_character(self) -> str:
-        """Pass over space. It is empty at the end of the file."""
-        while True:
-            self.move_to(_SPACE.match(self.text, self.start).end())  # type: ignore[union-attr]
-            if self.start < len(self.text) or not self._grow():
-                return self.text[self.start : self.start + 1]
-
-    def take_item(self) -> tuple[Any, bool]:
-        """An item is whole only once its delimiter is in sight. Also tells whether it is the last."""
-        while True:
-            try:
-                item, end = _decode(self.text, self.start)
-                if not (delimiter := _DELIMITER.match(self.text, end)):
-                    raise json.JSONDecodeError("Expecting ',' or ']'", self.text, end)
-                self.move_to(delimiter.end())
-                return item, delimiter[1] == "]"
-            except json.JSONDecodeError as error:
-                if len(self.text) - self.start > LONGEST_LINE:
-                    raise ValueError(f"{error.msg}, or over {LONGEST_LINE:,} characters") from error
-                if not self._grow():
-                    raise
-
-    def _grow(self) -> bool:
-        rest = self.text[self.start :]
-        self.text, self.start = rest + self.file.read(max(_CHUNK, len(rest))), 0
-        return len(self.text) > len(rest)
+def _chunks(file: TextIO) -> Iterator[bytes]:
+    """With U+FFFD for half of a surrogate pair, which ijson would join to whatever follows."""
+    while chunk := file.read(_CHUNK):
+        pieces = [chunk]
+        while "\\" in pieces[-1][-_LONGEST_ESCAPE:]:
+            pieces.append(file.read(_LONGEST_ESCAPE))
+        yield _HALF_A_PAIR.sub(lambda match: match[1] or "\ufffd", "".join(pieces)).encode()

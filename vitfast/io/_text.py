@@ -12,14 +12,14 @@ from typing import Any, TextIO
 import yaml
 
 LARGEST_FILE = 2**34  # bytes; the annotations of Objects365 take 6 GB
-LONGEST_LINE = 2**24  # characters, also in an item of a JSON array
+LONGEST_LINE = 2**24  # characters, also in a quoted field
 LARGEST_SETTINGS, MOST_SETTINGS, DEEPEST_SETTINGS = 2**20, 100_000, 32  # characters, values, levels
 
 
 @contextmanager
-def open_text(path: str | os.PathLike[str], encoding: str = "utf-8-sig") -> Iterator[TextIO]:
+def open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
     try:
-        with open(path, encoding=encoding) as file:
+        with open(path, encoding="utf-8-sig") as file:
             yield file
     except UnicodeDecodeError as error:
         raise ValueError(f"{path}: not UTF-8 text ({error.reason}); save it as UTF-8") from error
