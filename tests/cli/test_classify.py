@@ -48,7 +48,7 @@ def test_an_unreadable_picture_does_not_stop_the_rest(model, photos, capsys):
     ("other", "message"),
     [
         (lambda: transformers.ViTModel(tiny_vit()), "would leave classifier.bias, classifier.weight random"),
-        (lambda: transformers.BertModel(tiny_bert()), "a bert model, but a vit model is needed"),
+        (lambda: transformers.BertModel(tiny_bert()), "a bert model, but an encoder of pictures is needed"),
     ],
 )
 def test_another_kind_of_checkpoint_is_refused(other, message, model, photos, capsys):

@@ -1,7 +1,6 @@
 """docs/limits.md says what the code holds. On a failure, paste the table that it prints into the page."""
 
 import argparse
-import csv
 from collections import defaultdict
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from PIL import Image
 
 from vitfast.cli import _parser
 from vitfast.io import CLASSES, MODEL_LIMITS, TOKENS, Range, _text, _tsv, limits_of
-from vitfast.labelling._loading import PROCESSOR_LIMITS
+from vitfast.labelling._pixels import PROCESSOR_LIMITS
 from vitfast.oscar import Layout, Options
 from vitfast.oscar._config import LIMITS as OSCAR_LIMITS
 from vitfast.oscar._tasks.split import DECODING_LIMITS
@@ -73,7 +72,7 @@ def test_a_flag_has_the_limit_of_its_field():
         ("Levels in a file of settings", _text.DEEPEST_SETTINGS),
         ("Bytes in a JSON or text file", _text.LARGEST_FILE),
         ("Characters in a line", _text.LONGEST_LINE),
-        ("Characters in a quoted field", csv.field_size_limit()),
+        ("Characters in a quoted field", _text.LONGEST_LINE),
         ("Bytes in a row", _tsv.LONGEST_ROW),
         ("Bytes in its key", _tsv._LONGEST_KEY - 1),
         ("Pixels in a picture", 2 * Image.MAX_IMAGE_PIXELS),

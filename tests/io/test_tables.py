@@ -124,3 +124,14 @@ def test_a_faulty_array_is_named(tmp_path, content):
     (path := tmp_path / "a.json").write_text(content)
     with pytest.raises(ValueError, match=r"a\.json.*JSON"):
         list(json_items(path))
+
+
+@pytest.mark.parametrize(
+    ("third", "reason"), [("x", "invalid char"), (f'"{"a" * 999}"', "longer than 80")], ids=["stray", "long"]
+)
+def test_a_faulty_item_is_named(tmp_path, monkeypatch, third, reason):
+    monkeypatch.setattr(_json, "LONGEST_LINE", 80)
+    monkeypatch.setattr(_json, "_CHUNK", 32)
+    (path := tmp_path / "a.json").write_text(f'[{{"a": 1}}, [2], {third}]')
+    with pytest.raises(ValueError, match=f"item 3: not valid JSON.*{reason}"):
+        list(json_items(path))

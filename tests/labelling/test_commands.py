@@ -17,24 +17,14 @@ from vitfast.vit._rollout import rollout
 FAST = "--lr=5e-3", "--batch-size=12"
 
 
-@pytest.fixture
-def run(capsys):
-    def run(*words, device="cpu"):
-        capsys.readouterr()
-        assert main([*map(str, words), f"--device={device}"]) == 0
-        run.out, run.err = capsys.readouterr()
-        return json.loads(run.out or "null")
-
-    return run
-
-
 def predictions(path):
     header, *rows = (line.split("\t") for line in path.read_text().splitlines())
-    assert header == ["index", "prediction"]
-    assert [index for index, _ in rows] == list(map(str, range(len(rows))))
-    return [prediction for _, prediction in rows]
+    assert header[:2] == ["index", "prediction"]
+    assert [row[0] for row in rows] == list(map(str, range(len(rows))))
+    return [row[1] for row in rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", NATIVE_DEVICES)
 def test_a_vit_learns_patches_then_classes_and_teaches(world, run, tmp_path, device):
     data = "--train", world / "train", "--eval", world / "held-out", *FAST
@@ -76,7 +66,7 @@ def test_predictions_remember_the_training_and_spell_as_it_did(world, run, tmp_p
         family, "finetune", "--model", model, *options, "--steps=40", "--out", tmp_path / "out", device=device
     )
 
-    tuned = "--model", tmp_path / "out"  # the usual length would not fit its 32 positions
+    tuned = "--model", tmp_path / "out"
     assert run(family, "evaluate", *tuned, "--data", tmp_path / "train.csv", device=device)["accuracy"] == 1
     run(
         family, "predict", *tuned, "--data", tmp_path / "test.csv", "--out", tmp_path / "p.tsv", device=device
@@ -99,11 +89,11 @@ def test_a_bert_learns_scores(world, run, tmp_path):
     [
         ("bert evaluate --model bert --data train.txt", "leave bert.pooler"),
         ("bert finetune --model bert --train train --out {out}", "needs a table"),
-        ("bert finetune --model vit --train train.txt --out {out}", "a bert model is needed"),
+        ("bert finetune --model vit --train train.txt --out {out}", "one that classifies text is needed"),
         ("vit finetune --model vit --train train --image-size 13 --out {out}", "multiple of the patch size"),
         ("vit pretrain --model vit --train train --image-size 8192 --out {out}", "patches"),
         ("vit evaluate --model vit --data train.txt", "needs a folder of pictures"),
-        ("bert predict --model bert --data train.txt --out train.txt", "other than --data"),
+        ("bert predict --model bert --data train.txt --out train.txt", "is an input of this command"),
     ],
 )
 def test_mistakes_are_named_before_the_work(world, tmp_path, monkeypatch, capsys, line, message):

@@ -22,7 +22,7 @@ def pretrained(world, tmp_path_factory):
 def run(capsys):
     def run(command, model, *arguments):
         capsys.readouterr()
-        common = [f"--model={model}", "--max-length=16", "--device=cpu"]
+        common = [f"--model={model}", "--device=cpu"]
         assert main(["vit-bert", command, *common, *map(str, arguments)]) == 0
         return json.loads(capsys.readouterr().out)
 
@@ -33,7 +33,8 @@ def test_pretraining_learns_both_kinds_and_logs(world, pretrained, run):
     metrics = json.loads((pretrained / "metrics.json").read_text())
     assert metrics["image/accuracy"] == 1
     assert metrics["masked_tokens/accuracy"] > 0.6  # about 0.15 without reading the context
-    found = run("evaluate", pretrained, "--data", world / "held-out", "--text", world / "held-out.txt")
+    held_out = "--data", world / "held-out", "--text", world / "held-out.txt"
+    found = run("evaluate", pretrained, *held_out)  # at the length of pre-training
     assert found.pop("accuracy") == metrics.pop("image/accuracy")
     assert found == pytest.approx(metrics)
     log = EventAccumulator(str(pretrained / "logs")).Reload()

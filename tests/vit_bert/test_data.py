@@ -7,16 +7,17 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
+from PIL import Image
 
 from tests.support.twins import assert_close
 from tests.vit_bert.world import COLOURS, SENTENCES, WORDS, tokenizer
 from vitfast.io._images import open_image
-from vitfast.labelling import ImageFolder, image_processor
+from vitfast.labelling import ImageFolder, Pixels, image_processor
 from vitfast.labelling._metrics import classification_metrics, regression_metrics
-from vitfast.labelling._sentences import Sentences
+from vitfast.labelling._sentences import Sentences, Tokens
 from vitfast.vit_bert._text import MaskedText, Passages
 
-SHAPE = SimpleNamespace(image_size=12, num_channels=3)
+PIXELS = Pixels(image_processor(SimpleNamespace(image_size=12, num_channels=3)))
 SINGLES, PAIRS, BINARY = [["a"], ["b"]], [["a", "b"], ["c", "d"]], ["0", "1"]
 
 
@@ -27,35 +28,57 @@ def write(path, content):
 
 
 def test_pictures_are_prepared_as_the_saved_processor_does(world):
-    data = ImageFolder(world / "train", SHAPE)
+    data = ImageFolder(world / "train", PIXELS)
     batch = data.collate([data[0], data[35]])
-    pictures = [open_image(data.files[index]) for index in (0, 35)]
-    assert_close(batch["pixel_values"], image_processor(SHAPE)(pictures, return_tensors="pt").pixel_values)
+    pictures = [
+        open_image(data.files[index]).resize((12, 12), Image.Resampling.BILINEAR) for index in (0, 35)
+    ]
+    assert_close(batch["pixel_values"], torch.tensor(np.array(pictures)).permute(0, 3, 1, 2) / 127.5 - 1)
     assert (data.classes, batch["labels"].tolist()) == (COLOURS, [0, 2])
 
 
 def test_stray_and_unreadable_files(world, tmp_path):
     root = shutil.copytree(world / "held-out", tmp_path / "pictures")
-    for name in ("notes.txt", "red/Thumbs.db", "red/._0.png", ".cache/0.png", "docs/a.pdf", "blue/0.png"):
+    for name in (
+        "notes.txt",
+        "red/Thumbs.db",
+        "red/._0.png",
+        ".cache/0.png",
+        "@eaDir/0.png",
+        "docs/a.pdf",
+        "blue/0.png",
+    ):
         write(root / name, "not a picture")
-    data = ImageFolder(root, SHAPE)
+    data = ImageFolder(root, PIXELS)
     assert len(data) == 21
     with pytest.raises(ValueError, match=r"0\.png: not a readable picture"):
         data[0]
     with pytest.warns(UserWarning, match=r"0\.png"):
-        assert np.array_equal(ImageFolder(root, SHAPE, training=True)[0]["pixels"], data[1]["pixels"])
+        assert np.array_equal(
+            ImageFolder(root, PIXELS, training=True)[0]["pixel_values"], data[1]["pixel_values"]
+        )
 
 
 def test_folders_are_matched_to_a_model_by_name(world, tmp_path):
     shutil.copytree(world / "train/red", tmp_path / "Red")
-    assert set(ImageFolder(tmp_path, SHAPE, COLOURS).labels) == {2}
+    assert set(ImageFolder(tmp_path, PIXELS, COLOURS).labels) == {2}
     with pytest.raises(ValueError, match="Red: the model has no class"):
-        ImageFolder(tmp_path, SHAPE, ["blue", "green"])
+        ImageFolder(tmp_path, PIXELS, ["blue", "green"])
     with pytest.raises(ValueError, match="for each class, but found 1"):
-        ImageFolder(tmp_path, SHAPE)
+        ImageFolder(tmp_path, PIXELS)
     shutil.copytree((tmp_path / "Red").rename(tmp_path / "train"), tmp_path / "val")
     with pytest.raises(ValueError, match="holds splits"):
-        ImageFolder(tmp_path, SHAPE)
+        ImageFolder(tmp_path, PIXELS)
+
+
+def test_folders_that_may_be_one_class_must_be_listed(world, tmp_path):
+    for name in ("a-b", "A_B"):
+        shutil.copytree(world / "held-out/red", tmp_path / name)
+    shutil.copy(world / "held-out/red/0.png", tmp_path)
+    with pytest.warns(UserWarning, match="1 pictures in no class's folder"):
+        assert ImageFolder(tmp_path, PIXELS, ["a-b", "A_B"]).labels.tolist() == [1] * 7 + [0] * 7
+    with pytest.raises(ValueError, match="may be one class"):
+        ImageFolder(tmp_path, PIXELS)
 
 
 def test_passages_hold_every_word_once_however_the_file_was_saved(tmp_path):
@@ -107,19 +130,19 @@ def test_next_sentence_labels_tell_the_truth(tmp_path):
     ("content", "texts", "classes", "labels"),
     [
         ('gj04\t1\t\t"a\ngj04\t0\t*\tb\n', [['"a'], ["b"]], BINARY, [1, 0]),
-        ("sentence\tlabel\na \t10\nb\t2.0\n", SINGLES, ["2", "10"], [1, 0]),
+        ("sentence\tlabel\na \t10\nb\t2.0\n", SINGLES, ["2.0", "10"], [1, 0]),
         ("\ufeffQuality\t#1 ID\t#1 String\t#2 String\n1\t5\ta\tb\n0\t7\tc\td\n", PAIRS, BINARY, [1, 0]),
         ("id,question1,question2,is_duplicate\n7,a,b,0\n8,c,d,1\n", PAIRS, BINARY, [0, 1]),
-        ("index\tquestion\tsentence\tlabel\n0\ta\tb\tNo\n1\tc\td\tyes\n", PAIRS, ["no", "yes"], [0, 1]),
+        ("index\tquestion\tsentence\tlabel\n0\ta\tb\tNo\n1\tc\td\tyes\n", PAIRS, ["No", "yes"], [0, 1]),
         ("sentence1\tsentence2\tlabel1\tgold_label\na\tb\tx\tz\nc\td\tx\ty\n", PAIRS, ["y", "z"], [1, 0]),
         ("sentence1\tsentence2\tscore\na\tb\t5.000\nc\td\t1.000\n", PAIRS, ["score"], [5, 1]),
-        ("text,label\na,Thé.\nb,the\u0301\nb,tea\n", [*SINGLES, ["b"]], ["tea", "thé"], [1, 1, 0]),
+        ("text,label\na,Thé\nb,the\u0301\nb,tea\n", [*SINGLES, ["b"]], ["tea", "Thé"], [1, 1, 0]),
         ("sentence1;sentence2;label\na;b;3,8\nc;d;1\n", PAIRS, ["score"], [3.8, 1]),
         ('{"text": "a", "label": true}\n{"text": "b", "label": false}', SINGLES, ["false", "true"], [1, 0]),
     ],
 )
 def test_glue_layouts(tmp_path, content, texts, classes, labels):
-    data = Sentences(write(tmp_path / "table", content), tokenizer(), 8)
+    data = Sentences(write(tmp_path / "table", content), Tokens(tokenizer(), 8))
     assert (data.texts, data.classes, data.labels) == (texts, classes, labels)
 
 
@@ -138,7 +161,7 @@ def test_glue_layouts(tmp_path, content, texts, classes, labels):
 )
 def test_faulty_tables_are_named(tmp_path, content, classes, message):
     with pytest.raises(ValueError, match=message):
-        Sentences(write(tmp_path / "table", content), tokenizer(), 8, classes)
+        Sentences(write(tmp_path / "table", content), Tokens(tokenizer(), 8), classes)
 
 
 def test_metrics():

@@ -9,12 +9,19 @@ from typing import Any
 
 from tqdm import tqdm
 
-from vitfast.cli._options import add_device_options, add_precision_option, positive, precision_from, printable
+from vitfast.cli._options import (
+    add_device_options,
+    add_precision_option,
+    add_white_option,
+    positive,
+    precision_from,
+    printable,
+)
 from vitfast.io import BATCH, find_images, open_image, staged_folder
 
 
 def add_command(commands: Any) -> None:
-    parser = commands.add_parser("classify", help="label pictures with a published ViT")
+    parser = commands.add_parser("classify", help="label pictures with a published classifier")
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="a picture, or a folder of them")
     parser.add_argument(
         "--model",
@@ -27,6 +34,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--draw", type=Path, metavar="DIR", help="save each picture there, lit by its attention rollout"
     )
+    add_white_option(parser)
     add_device_options(parser)
     add_precision_option(parser)
     parser.set_defaults(run=run)
@@ -37,6 +45,10 @@ def run(args: argparse.Namespace) -> int:
     from vitfast.vit import Classifier
 
     classifier = Classifier(args.model, args.device, args.dtype, precision_from(args))
+    if args.draw and not classifier.can_draw:
+        raise ValueError(
+            f"--draw needs a vit model, but {args.model} is a {classifier.model.config.model_type}"
+        )
     stems: Counter[str] = Counter()
     results: list[dict[str, Any]] = []
     with tqdm(
@@ -49,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
             readable = []
             for result in batch:
                 try:
-                    readable.append((result, classifier.prepare(open_image(result["image"]))))
+                    readable.append((result, classifier.prepare(open_image(result["image"], args.white))))
                 except ValueError as error:
                     result["error"] = str(error)
             for (result, _), labels in zip(
@@ -58,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
                 result["labels"] = labels
                 if args.draw:
                     result["drawing"] = _save(
-                        classifier.draw(open_image(result["image"])),
+                        classifier.draw(open_image(result["image"], args.white)),
                         Path(result["image"]).stem,
                         args.draw,
                         stems,

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from vitfast.cli._options import add_precision_option, precision_from
+from vitfast.cli._options import add_precision_option, add_white_option, precision_from
 from vitfast.cli._training import add_evaluation_options, add_training_options, settings_from
 from vitfast.io import PIXELS, TOKENS
 from vitfast.training import Run, train
@@ -39,7 +39,7 @@ def add_labelling(actions: Any, family: Family) -> dict[str, argparse.ArgumentPa
     parsers = {name: actions.add_parser(name, help=summary) for name, summary in summaries.items()}
     for name, parser in parsers.items():
         parser.set_defaults(run=partial(run, family, name), head=None, columns=None, max_length=None)
-        parser.set_defaults(image_size=None, augment=False, regression=False, classes=None)
+        parser.set_defaults(image_size=None, augment=False, regression=False, classes=None, white=None)
         add_model(parser, family)
         if family.pictures and family.text:
             option(
@@ -56,15 +56,8 @@ def add_labelling(actions: Any, family: Family) -> dict[str, argparse.ArgumentPa
                 nargs="+",
                 metavar="NAME",
             )
-            usual = 128 if name == "finetune" else None
-            option(
-                parser,
-                "--max-length",
-                "tokens in a text" + ("" if usual else " (default: as in training, or 128)"),
-                usual,
-                type=TOKENS,
-                metavar="N",
-            )
+            usual = "the model's own" if name == "finetune" else "as in training, or the model's own"
+            option(parser, "--max-length", f"tokens in a text (default: {usual})", type=TOKENS, metavar="N")
 
     finetune, evaluate, predict = parsers.values()
     add_data(finetune, family, family.data)
@@ -80,11 +73,12 @@ def add_labelling(actions: Any, family: Family) -> dict[str, argparse.ArgumentPa
     option(
         predict,
         "--out",
-        "the TSV to write, in GLUE's form",
+        "the TSV or .csv to write, with GLUE's columns first",
         dest="predictions",
         metavar="FILE",
         required=True,
     )
+    option(predict, "--scores", "add each class's probability", action="store_true")
     for parser in (evaluate, predict):
         add_precision_option(parser)
         add_evaluation_options(parser)
@@ -93,6 +87,8 @@ def add_labelling(actions: Any, family: Family) -> dict[str, argparse.ArgumentPa
 
 def add_model(parser: argparse.ArgumentParser, family: Family) -> None:
     option(parser, "--model", f"a {family.name}'s folder or Hugging Face name", metavar="NAME", required=True)
+    if family.pictures:
+        add_white_option(parser)
 
 
 def add_data(parser: argparse.ArgumentParser, family: Family, kind: str) -> None:

@@ -6,11 +6,13 @@ from functools import partial
 from typing import Any
 
 from vitfast.cli._labelling import PICTURES, Family, add_augment, add_labelling, option, run
+from vitfast.cli._options import add_white_option
 from vitfast.cli._training import add_training_options
 from vitfast.io import BATCH, COUNT, MODEL_LIMITS, PIXELS, SHARE, TOKENS
 
 VIT_BERT = Family("vitfast.vit_bert", "ViT-BERT", pictures=True, text=True)
 _TEXT = "UTF-8 text files, or folders of .txt files"
+_MASK_RATE = "the share of tokens to predict"
 
 
 def add_command(commands: Any) -> None:
@@ -19,7 +21,7 @@ def add_command(commands: Any) -> None:
     _add_pretrain(actions.add_parser("pretrain", help="learn from labelled images and plain text, unpaired"))
     evaluate = add_labelling(actions, VIT_BERT)["evaluate"]
     option(evaluate, "--text", f"for masked-token accuracy: {_TEXT}", nargs="+", metavar="PATH")
-    _add_mask_rate(evaluate)
+    option(evaluate, "--mask-rate", f"{_MASK_RATE} (default: as in pre-training)", type=float, metavar="X")
 
 
 def _add_pretrain(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +35,9 @@ def _add_pretrain(parser: argparse.ArgumentParser) -> None:
     option(data, "--next-sentence", "also predict whether two texts are adjacent", action="store_true")
     option(data, "--only", "learn from one kind alone, as a baseline", choices=["images", "text"])
     add_augment(data)
+    add_white_option(data)
     option(data, "--max-length", "tokens in a text", 128, type=TOKENS, metavar="N")
-    _add_mask_rate(data)
+    option(data, "--mask-rate", _MASK_RATE, 0.15, type=float, metavar="X")
 
     model = parser.add_argument_group("model")
     option(model, "--bert", "the BERT to start from", "google-bert/bert-base-uncased", metavar="NAME")
@@ -64,7 +67,3 @@ def _add_pretrain(parser: argparse.ArgumentParser) -> None:
         mask, "--scope", "rank over the encoder, or in each tensor", "global", choices=["global", "tensor"]
     )
     add_training_options(parser, steps=100_000, batch_size=64)
-
-
-def _add_mask_rate(group: Any) -> None:
-    option(group, "--mask-rate", "the share of tokens to predict", 0.15, type=float, metavar="X")

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 import ijson
 
-from vitfast.io._text import DEEPEST_SETTINGS, open_text
+from vitfast.io._text import DEEPEST_SETTINGS, LONGEST_LINE, open_text
 
 _CHUNK = 2**18
 _DEPTH = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
@@ -37,17 +37,27 @@ def json_items(path: str | os.PathLike[str]) -> Iterator[Any]:
 
 def _events(file: TextIO) -> Iterator[tuple[str, Any]]:
     """ijson's memory grows with the square of the depth. Its own floats come with a limit on integers."""
-    depth = 0
-    for event, value in ijson.basic_parse(ijson.from_iter(_chunks(file))):
+    depth = unparsed = 0
+
+    def pieces() -> Iterator[bytes]:
+        nonlocal unparsed
+        for chunk in _chunks(file):
+            if unparsed > LONGEST_LINE + _CHUNK:  # it would scan so long a text anew with each chunk
+                raise ijson.JSONError(f"a text is longer than {LONGEST_LINE:,} characters")
+            unparsed += len(chunk)
+            yield chunk.encode()
+
+    for event, value in ijson.basic_parse(ijson.from_iter(pieces())):
+        unparsed = 0
         if (depth := depth + _DEPTH.get(event, 0)) > DEEPEST_SETTINGS:
             raise ijson.JSONError(f"nested more than {DEEPEST_SETTINGS} deep")
         yield event, float(value) if type(value) is Decimal else value
 
 
-def _chunks(file: TextIO) -> Iterator[bytes]:
+def _chunks(file: TextIO) -> Iterator[str]:
     """With U+FFFD for half of a surrogate pair, which ijson would join to whatever follows."""
     while chunk := file.read(_CHUNK):
         pieces = [chunk]
         while "\\" in pieces[-1][-_LONGEST_ESCAPE:]:
             pieces.append(file.read(_LONGEST_ESCAPE))
-        yield _HALF_A_PAIR.sub(lambda match: match[1] or "\ufffd", "".join(pieces)).encode()
+        yield _HALF_A_PAIR.sub(lambda match: match[1] or "\ufffd", "".join(pieces))

@@ -6,16 +6,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from vitfast.io import write_json
-from vitfast.labelling._loading import HALVES, Normalisation, image_processor
+from vitfast.io import check_finite
+from vitfast.labelling._examples import Batch
 from vitfast.labelling._metrics import classification_metrics, regression_metrics
+from vitfast.labelling._names import same_classes
 from vitfast.labelling._pictures import Pictures
+from vitfast.labelling._pixels import Pixels
+from vitfast.labelling._record import Record, write_record
 from vitfast.training import Run, Task, config_recipe, fingerprint
 
 IMAGE_HEAD, TEXT_HEAD = "image", "text"
-RECORD_FILE, RECORD_VERSION = "fine-tuning.json", 1
+
+
+class Prediction(NamedTuple):
+    answer: float  # a class's index, or a score
+    probabilities: np.ndarray  # empty, unless they were asked for
 
 
 class HeldOut(NamedTuple):
@@ -30,37 +39,68 @@ class HeldOut(NamedTuple):
 
 
 class Labeller:
-    """It reads text if it has a tokenizer, and pictures if its config has an `image_size`."""
+    """It reads text if it has a tokenizer, and pictures if it has `pixels`."""
 
-    def __init__(self, model: Any, tokenizer: Any = None, normalisation: Normalisation = HALVES) -> None:
-        self.model, self.tokenizer, self.normalisation = model, tokenizer, normalisation
-        self.reads_pictures = hasattr(model.config, "image_size")
-        self.record: dict[str, Any] = {}  # how each head was fine-tuned, the latest last
+    def __init__(self, model: Any, tokenizer: Any = None, pixels: Pixels | None = None) -> None:
+        self.model, self.tokenizer, self.pixels = model, tokenizer, pixels
+        self.record: Record = {}
+
+    def classes_in(self, config: Any, head: str) -> list[str] | None:
+        raise NotImplementedError
 
     def classes(self, head: str) -> list[str] | None:
-        raise NotImplementedError
+        """None, unless the model has a trained head of this name."""
+        return self.classes_in(self.model.config, head)
 
     def add_head(self, head: str, classes: Sequence[str]) -> None:
         raise NotImplementedError
 
-    def __call__(self, batch: Mapping[str, Any], head: str) -> Any:
-        """Has `logits` and, given labels, `loss`."""
+    def name_classes(self, head: str, classes: Sequence[str]) -> None:
         raise NotImplementedError
 
-    def predict(self, held_out: HeldOut, run: Run) -> list[Any]:
-        """Each example's class index, or its score."""
+    def output_layers(self, head: str) -> list[nn.Module]:
+        raise NotImplementedError
 
-        def of_batch(batch: dict[str, Any]) -> list[Any]:
-            logits = self(batch | {"labels": None}, held_out.head).logits
-            return (logits[:, 0] if logits.shape[1] == 1 else logits.argmax(dim=1)).tolist()
+    def logits(self, inputs: Batch, head: str) -> Tensor:
+        raise NotImplementedError
 
-        return held_out.map(of_batch, run)
+    def places_of(self, classes: Sequence[str], head: str) -> list[int] | None:
+        """The head's index of each class, if it has been trained on just these."""
+        return None if (own := self.classes(head)) is None else same_classes(classes, own)
+
+    def prepare_head(self, head: str, classes: Sequence[str]) -> None:
+        """One that has these classes keeps its weights, in their order and under their spelling."""
+        if (places := self.places_of(classes, head)) is None:
+            self.add_head(head, classes)
+            return
+        with torch.no_grad():
+            for weight in (weight for layer in self.output_layers(head) for weight in layer.parameters()):
+                weight.copy_(weight[places])
+        self.name_classes(head, classes)
+
+    def loss(self, batch: Batch, head: str) -> Tensor:
+        logits, labels = self.logits(_inputs(batch), head).float(), batch["labels"]
+        return F.mse_loss(logits[:, 0], labels) if logits.shape[1] == 1 else F.cross_entropy(logits, labels)
+
+    def predict(self, held_out: HeldOut, run: Run, probabilities: bool = False) -> list[Prediction]:
+        def of_batch(batch: Batch) -> list[Prediction]:
+            logits = self.logits(_inputs(batch), held_out.head).float().cpu()
+            answers = (logits[:, 0] if logits.shape[1] == 1 else logits.argmax(dim=1)).double()
+            answers[~logits.isfinite().all(dim=1)] = torch.nan  # for all ranks to refuse together
+            shares = logits.softmax(dim=1) if probabilities else torch.empty(len(logits), 0)
+            return list(map(Prediction, answers.tolist(), shares.numpy()))
+
+        found = held_out.map(of_batch, run)
+        for index, (answer, _) in enumerate(found):
+            if math.isnan(answer):
+                check_finite(torch.tensor(answer), held_out.data.place(index))
+        return found
 
     def score(self, held_out: HeldOut, run: Run) -> dict[str, float]:
-        data, predicted = held_out.data, self.predict(held_out, run)
+        data, predicted = held_out.data, [found.answer for found in self.predict(held_out, run)]
         if len(data.classes) == 1:
             return regression_metrics(predicted, data.labels)
-        metrics = classification_metrics(predicted, data.labels, len(data.classes))
+        metrics = classification_metrics(list(map(int, predicted)), data.labels, len(data.classes))
         return {"accuracy": metrics["accuracy"]} if isinstance(data, Pictures) else metrics
 
     def evaluate(self, sets: Sequence[HeldOut], run: Run) -> dict[str, float]:
@@ -71,37 +111,19 @@ class Labeller:
         }
 
     def recipe(self) -> dict[str, Any]:
-        """What the model brings to a run, besides the weights that a checkpoint replaces."""
-        return config_recipe(self.model.config) | {
-            "the vocabulary": fingerprint(self.tokenizer and self.tokenizer.get_vocab()),
-            "the pictures' normalisation": [np.resize(values, 3).tolist() for values in self.normalisation],
-        }
+        """What the model brings to a run, besides the weights and the image processor, which it keeps."""
+        vocabulary = fingerprint(self.tokenizer and self.tokenizer.get_vocab())
+        return config_recipe(self.model.config) | {"the vocabulary": vocabulary}
 
     def save(self, folder: Path) -> None:
-        processor = image_processor(self.model.config, self.normalisation) if self.reads_pictures else None
-        for part in (self.model, self.tokenizer, processor):
+        for part in (self.model, self.tokenizer, self.pixels and self.pixels.processor):
             if part is not None:
                 part.save_pretrained(folder)
-        write_json(folder / RECORD_FILE, {"version": RECORD_VERSION, "heads": self.record})
+        write_record(folder, self.record)
 
 
-class OneHead(Labeller):
-    """A classifier of transformers' kind."""
-
-    def classes(self, head: str) -> list[str]:
-        config = self.model.config
-        return [config.id2label[index] for index in range(config.num_labels)]
-
-    def add_head(self, head: str, classes: Sequence[str]) -> None:
-        model, config = self.model, self.model.config
-        config.id2label = dict(enumerate(classes))
-        config.label2id = {name: index for index, name in enumerate(classes)}
-        config.problem_type = "regression" if len(classes) == 1 else "single_label_classification"
-        model.num_labels, model.classifier = len(classes), nn.Linear(config.hidden_size, len(classes))
-        model._init_weights(model.classifier)
-
-    def __call__(self, batch: Mapping[str, Any], head: str) -> Any:
-        return self.model(**batch)
+def _inputs(batch: Batch) -> Batch:
+    return {name: values for name, values in batch.items() if name != "labels"}
 
 
 class Labelling(Task):
@@ -117,7 +139,7 @@ class Labelling(Task):
         return self.data.collate(examples)
 
     def losses(self, batch: Any) -> Mapping[str, Tensor]:
-        return {"loss": self.labeller(batch, self.head).loss}
+        return {"loss": self.labeller.loss(batch, self.head)}
 
     def evaluate(self, run: Run) -> Mapping[str, float]:
         return self.labeller.evaluate(self.held_out, run)

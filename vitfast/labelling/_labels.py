@@ -9,77 +9,83 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from vitfast.io import CLASSES, Row
-from vitfast.labelling._names import plain_name
+from vitfast.labelling._names import Label, caseless, find_classes, meaning, plain_name
 
 REGRESSION = ["score"]  # the labels of a head with one output
 
 _MISSING = {"", "?", "-", "--", "nan", "na", "<na>", "n a", "#n a", "null", "unlabeled", "unlabelled"}
 _TOTALS = {"", "total", "totals", "grand total", "sum", "average", "mean"}
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_CODE = re.compile(r"0\d[\d.]*")  # nobody pads a score
 _STRAY = 0.05  # of the rows: fewer than this, of another kind than the rest, are taken for a mistake
 _OR_NAME_THEM = "Correct or remove such rows, or list the classes with --classes"
 
-Label = float | str
-
 
 class LabelColumn:
-    """With no `classes`, they are the labels, sorted; or `REGRESSION`, if the column is named score or its
-    labels are numbers and not all whole. `targets` are then scores, and otherwise the classes' indices.
+    """With no `classes`, they are the labels as the table spells them, sorted; or `REGRESSION`, if the column
+    is named score or its labels are numbers and not all whole. `targets` are then scores, and otherwise the
+    classes' indices. `spellings` has the table's spelling of each class that was given in another.
     """
 
     def __init__(
         self, path: str | os.PathLike[str], name: str, rows: Sequence[Row], classes: Sequence[str] | None
     ) -> None:
-        self._path, self._lines = path, [row.line for row in rows]
-        self._texts = [row.values[name] for row in rows]
+        self._path, self._rows, self._texts = path, rows, [row.values[name] for row in rows]
+        self._first_rows = {text: row for row, text in reversed(list(enumerate(self._texts)))}
+        self._meanings = {text: meaning(text) for text in dict.fromkeys(self._texts)}
+        self._labels = [self._meanings[text] for text in self._texts]
         classes = REGRESSION if classes is None and name == "score" else classes
-        known = {parse(label): index for index, label in enumerate(classes or ())}
-        self._labels = [parse(text) for text in self._texts]
-        for row, (text, label) in enumerate(zip(self._texts, self._labels, strict=True)):
-            if label in _MISSING and label not in known:
-                raise ValueError(f"{path}, line {self._lines[row]}: the label is missing")
-            if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):
-                raise ValueError(
-                    f"{path}, line {self._lines[row]}: the comma in {text!r} may mark decimals or thousands; "
-                    "write a point or none"
-                )
+        self._check_present(classes or ())
         if _is_total(rows[-1], name, self._labels):
             self._refuse(-1, "is the total of the others: remove that row")
         self.classes = list(classes or self._classes_found(name))
+        self.spellings: dict[str, str] = {}
+        values = self._scores() if len(self.classes) == 1 else self._indices()
+        self.targets = [values[text] for text in self._texts]
 
-        indices = {parse(label): index for index, label in enumerate(self.classes)}
-        is_score = len(self.classes) == 1
-        for row, label in enumerate(self._labels):
-            if not (isinstance(label, float) if is_score else label in indices):
-                self._refuse(
-                    row, "is not " + ("a number" if is_score else f"one of {', '.join(self.classes[:9])}")
+    def _check_present(self, classes: Sequence[str]) -> None:
+        known = set(map(meaning, classes))
+        for text, label in self._meanings.items():
+            place = f"{self._path}, {self._rows[self._first_rows[text]].place}"
+            if label in _MISSING and label not in known:
+                raise ValueError(f"{place}: the label is missing")
+            if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text) and text not in classes:
+                raise ValueError(
+                    f"{place}: the comma in {text!r} may mark decimals or thousands; write a point or none"
                 )
-        self.targets = [float(label) if is_score else indices[label] for label in self._labels]
-        pairs = zip(self._labels[::-1], self._texts[::-1], strict=True)
-        self.spellings = {label: text for label, text in pairs if isinstance(label, str)}  # the first of each
+
+    def _scores(self) -> dict[str, float]:
+        for text, label in self._meanings.items():
+            if isinstance(label, str):
+                self._refuse(self._first_rows[text], "is not a number")
+        return {text: float(label) for text, label in self._meanings.items()}
+
+    def _indices(self) -> dict[str, float]:
+        texts, indices = list(self._meanings), dict[str, float]()
+        for text, index in zip(texts, find_classes(texts, self.classes), strict=True):
+            if index is None:
+                self._refuse(self._first_rows[text], f"is not one of {', '.join(self.classes[:9])}")
+            indices[text], name = index, self.classes[index]
+            if self.spellings.setdefault(name, text) != text or caseless(name) != caseless(text):
+                warnings.warn(f"{self._place(self._first_rows[text])} is taken for {name!r}", stacklevel=1)
+        self.spellings = {name: text for name, text in self.spellings.items() if name not in indices}
+        return indices
 
     def _classes_found(self, column: str) -> list[str]:
         counts = Counter(self._labels)
-        halves = (re.fullmatch(r"(\d+),(\d+)", text) for text in self._texts)
-        has_decimal_commas = any(int(pair[1]) >= int(pair[2]) for pair in halves if pair)  # a list would rise
-        for row, (text, label) in enumerate(zip(self._texts, self._labels, strict=True)):
-            if label == plain_name(column) and counts[label] <= max(1, _STRAY * len(self._labels)):
-                self._refuse(row, "repeats the header")
-            parts = re.split(r"\s*[,;|]\s*|(?<=\d)\s+(?=\d)", text)
-            is_list = parts[1:] and any(parse(part) in counts for part in parts)
-            if is_list and isinstance(label, float) and not has_decimal_commas:
-                self._refuse(row, "may be two labels, but a row takes one. For scores, give --regression")
-            if re.fullmatch(r"\[.*,.*\]", text) or (is_list and isinstance(label, str)):
-                self._refuse(row, f"looks like several labels, but a row takes one. {_OR_NAME_THEM}")
-
+        self._check_single(column, counts)
+        are_codes = any(map(_CODE.fullmatch, self._meanings))
         words = self._rows_where(lambda label: isinstance(label, str))
         fractions = self._rows_where(lambda label: isinstance(label, float) and not label.is_integer())
-        if 0 < len(words) < len(self._labels) and not fractions:
+        is_score = bool(fractions) and not are_codes
+        if 0 < len(words) < len(self._labels) and not (fractions or are_codes):
             numbers = self._rows_where(lambda label: isinstance(label, float))
             self._refuse(
                 min(words, numbers, key=len)[0], f"is a word or number among the other kind. {_OR_NAME_THEM}"
             )
-        if fractions:
+        names = self._names(
+            "For scores, give --regression; for codes, --classes" if is_score else _OR_NAME_THEM
+        )
+        if is_score:
             if len(fractions) < _STRAY * len(self._labels):
                 self._refuse(fractions[0], "is a fraction among whole numbers. For scores, give --regression")
             return REGRESSION
@@ -92,7 +98,30 @@ class LabelColumn:
             lone := self._rows_where(lambda label: counts[label] == 1)
         ):
             warnings.warn(f"{self._place(lone[0])} is a class of one row", stacklevel=1)
-        return [label if isinstance(label, str) else str(int(label)) for label in sorted(counts)]
+        return [names[label] for label in sorted(counts, key=lambda label: (isinstance(label, str), label))]
+
+    def _names(self, remedy: str) -> dict[Label, str]:
+        """The first spelling of each meaning."""
+        names: dict[Label, str] = {}
+        for text, label in self._meanings.items():
+            if caseless(first := names.setdefault(label, text)) != caseless(text):
+                other = self._rows[self._first_rows[first]].place
+                self._refuse(self._first_rows[text], f"may or may not be the {first!r} of {other}. {remedy}")
+        return names
+
+    def _check_single(self, column: str, counts: Counter[Label]) -> None:
+        halves = (re.fullmatch(r"(\d+),(\d+)", text) for text in self._meanings)
+        has_decimal_commas = any(int(pair[1]) >= int(pair[2]) for pair in halves if pair)  # a list would rise
+        for text, label in self._meanings.items():
+            row = self._first_rows[text]
+            if label == plain_name(column) and counts[label] <= max(1, _STRAY * len(self._labels)):
+                self._refuse(row, "repeats the header")
+            parts = re.split(r"\s*[,;|]\s*|(?<=\d)\s+(?=\d)", text)
+            is_list = parts[1:] and any(meaning(part) in counts for part in parts)
+            if is_list and isinstance(label, float) and not has_decimal_commas:
+                self._refuse(row, "may be two labels, but a row takes one. For scores, give --regression")
+            if re.fullmatch(r"\[.*,.*\]", text) or (is_list and isinstance(label, str)):
+                self._refuse(row, f"looks like several labels, but a row takes one. {_OR_NAME_THEM}")
 
     def _check_negative(self, numbers: list[float]) -> None:
         """Data sets mark unlabelled rows with -1 or -100. But -1, 0 and 1 are also a scale."""
@@ -106,7 +135,7 @@ class LabelColumn:
         return [row for row, label in enumerate(self._labels) if holds(label)]
 
     def _place(self, row: int) -> str:
-        return f"{self._path}, line {self._lines[row]}: label {self._texts[row]!r:.60}"
+        return f"{self._path}, {self._rows[row].place}: label {self._texts[row]!r:.60}"
 
     def _refuse(self, row: int, reason: str) -> NoReturn:
         raise ValueError(f"{self._place(row)} {reason}")
@@ -120,9 +149,3 @@ def _is_total(last: Row, column: str, labels: Sequence[Label]) -> bool:
         return False
     total = sum(numbers[:-1])
     return any(math.isclose(numbers[-1], x, rel_tol=0.01) for x in (total, total / (len(numbers) - 1)))
-
-
-def parse(text: str) -> Label:
-    """A number if it is one, so that 1 and 1.0 are the same class."""
-    number = text.replace(",", ".")
-    return float(number) if _NUMBER.fullmatch(number) and math.isfinite(float(number)) else plain_name(text)

@@ -1,18 +1,13 @@
-"""What lies beside a model's weights: its config, its tokenizer and its image processor."""
+"""What lies beside a model's weights: its config, its tokenizer and its length."""
 
 import os
 from typing import Any
 
-import numpy as np
 import transformers
+from torch import nn
 
-from vitfast.io import PIXELS, Range, check_limits, check_model_size, check_source, loading
-
-Normalisation = tuple[Any, Any]  # the mean and the deviation of pixels from 0 to 1: numbers, or one a channel
-HALVES = 0.5, 0.5
-
-_FACTOR = Range(1e-6, 1e6)
-PROCESSOR_LIMITS = {"image_mean": Range(-1e6, 1e6), "image_std": _FACTOR, "rescale_factor": _FACTOR}
+from vitfast.io import TOKENS, check_model_size, check_source, loading
+from vitfast.labelling._sentences import Tokens
 
 
 def load_config(name: str | os.PathLike[str], model_type: str | None = None) -> Any:
@@ -33,10 +28,8 @@ def load_config(name: str | os.PathLike[str], model_type: str | None = None) -> 
 def load_tokenizer(name: str, config: Any) -> Any:
     if (tokenizer := tokenizer_of(name)) is None:
         raise ValueError(f"{name} has no tokenizer: save one beside the model")
-    if len(tokenizer) > config.vocab_size:
-        raise ValueError(
-            f"{name}: its tokenizer has {len(tokenizer)} tokens, but its model {config.vocab_size}"
-        )
+    if len(tokenizer) > (known := config.get_text_config().vocab_size):
+        raise ValueError(f"{name}: its tokenizer has {len(tokenizer)} tokens, but its model {known}")
     return tokenizer
 
 
@@ -47,28 +40,27 @@ def tokenizer_of(name: str) -> Any:
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_tokens) else None
 
 
-def normalisation_of(name: str) -> Normalisation:
-    if os.path.isdir(name) and not os.path.exists(os.path.join(name, "preprocessor_config.json")):
-        return HALVES
-    processor = load_processor(name)
-    white = round(255 * (processor.rescale_factor if processor.do_rescale else 1), 6)
-    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
-    return (np.array(mean) / white).tolist(), (np.array(std) / white).tolist()
+def positions_in(model: nn.Module) -> int:
+    """The most tokens in a text. RoBERTa and its relatives number theirs from after the padding's index."""
+    for name, table in model.named_modules():
+        if (
+            name.endswith("position_embeddings")
+            and isinstance(table, nn.Embedding)
+            and table.padding_idx is not None
+        ):
+            return table.num_embeddings - table.padding_idx - 1
+    config: Any = model.config
+    return min(getattr(config.get_text_config(), "max_position_embeddings", TOKENS.most), int(TOKENS.most))
 
 
-def load_processor(name: str) -> Any:
-    with loading(name, "image processor"):
-        processor = transformers.ViTImageProcessorPil.from_pretrained(name)
-        sides = dict(processor.size or {})
-        check_limits(sides, dict.fromkeys(sides, PIXELS), "size.")
-        check_limits(fields := processor.to_dict(), PROCESSOR_LIMITS)
-        if processor.do_normalize and None in (fields.get("image_mean"), fields.get("image_std")):
-            raise ValueError("do_normalize needs image_mean and image_std")
-    return processor
+def check_length(length: int, model: nn.Module, owner: str, flag: str = "--max-length") -> int:
+    if length > (most := positions_in(model)):
+        raise ValueError(f"{flag} is {length}, but {owner} has {most} positions")
+    return length
 
 
-def image_processor(config: Any, normalisation: Normalisation = HALVES) -> Any:
-    """transformers' equal of what `Pictures` does to a picture, to save beside a model."""
-    mean, std = ([x] * config.num_channels if isinstance(x, float) else list(x) for x in normalisation)
-    size = {"height": config.image_size, "width": config.image_size}
-    return transformers.ViTImageProcessorPil(size=size, image_mean=mean, image_std=std)
+def tokens_for(model: nn.Module, tokenizer: Any, length: int | None) -> Tokens:
+    """By default, texts are as long as the model and its tokenizer say that they may be."""
+    length = length or min(positions_in(model), int(tokenizer.model_max_length))
+    has_segments = getattr(model.config, "type_vocab_size", 0) > 1
+    return Tokens(tokenizer, check_length(length, model, "the model"), has_segments)

@@ -2,13 +2,16 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from vitfast.io import NoHeaderError, Row, read_lines, read_table
+from vitfast.labelling._examples import Batch, Examples
 from vitfast.labelling._labels import LabelColumn
 from vitfast.training import fingerprint
 
@@ -27,23 +30,48 @@ _LAYOUTS = (
 )
 _COLA_ROW = re.compile(r"[^\t]*\t[01]\t[^\t]*\t[^\t]+")  # source, label, the author's mark, sentence
 _COLA_HEADER = ("source", "label", "mark", "sentence")
+_COUNTED_AT_ONCE = 256
 
 
-class Sentences:
+@dataclass(frozen=True)
+class Tokens:
+    """How texts become a model's input."""
+
+    tokenizer: PreTrainedTokenizerBase
+    max_length: int
+    has_segments: bool = True
+
+    def __call__(self, texts: Sequence[Sequence[str]]) -> Batch:
+        """Each of `texts` is one text, or a pair."""
+        options = {"padding": True, "return_attention_mask": True, "return_tensors": "pt"}
+        return dict(self._encode(texts, self.max_length, return_token_type_ids=self.has_segments, **options))
+
+    def count_cut(self, texts: Sequence[Sequence[str]]) -> int:
+        parts = (texts[start : start + _COUNTED_AT_ONCE] for start in range(0, len(texts), _COUNTED_AT_ONCE))
+        rows = (ids for part in parts for ids in self._encode(part, self.max_length + 1)["input_ids"])
+        return sum(len(ids) > self.max_length for ids in rows)
+
+    def _encode(self, texts: Sequence[Sequence[str]], length: int, **options: Any) -> Any:
+        columns = map(list, zip(*texts, strict=True))
+        return self.tokenizer(
+            *columns, truncation=True, max_length=length, split_special_tokens=True, **options
+        )
+
+
+class Sentences(Examples):
     """A table, held in memory as text and tokenised by the batch.
 
     Args:
         classes: those of a model, or `REGRESSION`. By default the table's own: see `LabelColumn`.
         columns: the names of one or two texts and then the label, if they are not GLUE's.
-        usual: columns that are tried before GLUE's.
+        usual: the columns that the model was trained on. They are tried first, and others must be as many.
         labelled: if not, the table needs only its texts.
     """
 
     def __init__(
         self,
         path: str | os.PathLike[str],
-        tokenizer: Any,
-        max_length: int,
+        tokens: Tokens,
         classes: Sequence[str] | None = None,
         columns: Sequence[str] | None = None,
         *,
@@ -54,43 +82,54 @@ class Sentences:
             columns = columns[: len(usual) - 1 if usual else 2]  # those of training may be given again
         if columns is not None and not 1 + labelled <= len(set(columns)) == len(columns) <= 2 + labelled:
             raise ValueError(f"columns must name one or two texts and then the label, not {list(columns)}")
-        if not (rows := list(_read(path, columns, usual, labelled))):
+        self.path, self.tokens, self.rows = path, tokens, list(_read(path, columns, usual, labelled))
+        if not self.rows:
             raise ValueError(f"{path}: the table has no rows")
-        self.columns = list(rows[0].values)
+        self.columns = list(self.rows[0].values)
         text_columns = self.columns[:-1] if labelled else self.columns
-        if max_length <= 2 * len(text_columns):
-            raise ValueError(f"max_length must be at least {2 * len(text_columns) + 1}, not {max_length}")
+        if usual and len(text_columns) != len(usual) - 1:
+            raise ValueError(
+                f"{path}: the model was trained on {_kind(usual[:-1])}, but this table gives "
+                f"{_kind(text_columns)}. Name the columns with --columns"
+            )
+        if tokens.max_length < (least := 2 * len(text_columns) + 1):
+            raise ValueError(f"max_length must be at least {least}, not {tokens.max_length}")
         for name in text_columns:
-            if not any(row.values[name] for row in rows):
+            if not any(row.values[name] for row in self.rows):
                 raise ValueError(f"{path}: the column {name} is empty")
-        self.tokenizer, self.max_length = tokenizer, max_length
-        self.texts = [[row.values[name] for name in text_columns] for row in rows]
-        self.labels: list[float] = [0] * len(rows)
+        self.texts = [[row.values[name] for name in text_columns] for row in self.rows]
+        self.labels = None
         if labelled:
-            column = LabelColumn(path, self.columns[-1], rows, classes)
+            column = LabelColumn(path, self.columns[-1], self.rows, classes)
             self.classes, self.labels, self.spellings = column.classes, column.targets, column.spellings
+        for row in self.rows:
+            row.values.clear()  # only its place and its key are still needed
+        if cut := tokens.count_cut(self.texts):
+            warnings.warn(
+                f"{path}: {cut:,} of {len(self):,} rows are cut to {tokens.max_length} tokens", stacklevel=1
+            )
 
     def fingerprint(self) -> str:
         return fingerprint(iter(self.texts), self.labels)
 
+    def place(self, index: int) -> str:
+        return f"{self.path}, {self.rows[index].place}"
+
     def __len__(self) -> int:
         return len(self.texts)
 
-    def __getitem__(self, index: int) -> tuple[list[str], float]:
-        return self.texts[index], self.labels[index]
+    def __getitem__(self, index: int) -> int:
+        return index
 
-    def collate(self, examples: list[tuple[list[str], float]]) -> dict[str, Tensor]:
-        texts, labels = zip(*examples, strict=True)
-        tokens = self.tokenizer(
-            *map(list, zip(*texts, strict=True)),
-            padding=True,
-            truncation=True,
-            max_length=self.max_length,
-            split_special_tokens=True,
-            return_token_type_ids=True,
-            return_tensors="pt",
-        )
-        return {**tokens, "labels": torch.tensor(labels)}
+    def collate(self, examples: list[int]) -> Batch:
+        batch = self.tokens([self.texts[index] for index in examples])
+        if self.labels is not None:
+            batch["labels"] = torch.tensor([self.labels[index] for index in examples])
+        return batch
+
+
+def _kind(columns: Sequence[str]) -> str:
+    return f"{'pairs' if columns[1:] else 'single texts'} ({', '.join(columns)})"
 
 
 def _read(
@@ -100,7 +139,7 @@ def _read(
         tuple(layout if labelled else layout[:-1]) for layout in (usual, *_LAYOUTS) if layout
     )
     try:
-        return read_table(path, *([columns] if columns else known))
+        return read_table(path, *([columns] if columns else known), key="" if labelled else "index")
     except NoHeaderError as error:
         if not columns and _COLA_ROW.fullmatch(next(filter(str.strip, read_lines(path)), "")):
             return read_table(path, ("sentence", "label")[: 1 + labelled], header=_COLA_HEADER)

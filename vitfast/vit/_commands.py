@@ -1,97 +1,122 @@
 """`vitfast vit`: predict masked patches, or learn classes."""
 
 import copy
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import ViTForMaskedImageModeling
+from torch import Tensor, nn
+from transformers import MODEL_FOR_MASKED_IMAGE_MODELING_MAPPING, AutoModelForMaskedImageModeling
 
+import vitfast
 from vitfast import labelling
-from vitfast.io import check_model_size, find_images, load_complete, loading
-from vitfast.labelling import IMAGE_HEAD, HeldOut, Labeller, Labelling, OneHead, Pictures
-from vitfast.nn import adopt
+from vitfast.io import check_finite, check_model_size, find_images, load_complete, loading
+from vitfast.labelling import (
+    IMAGE_HEAD,
+    Batch,
+    HeldOut,
+    Labeller,
+    Labelling,
+    OneHead,
+    Pictures,
+    Pixels,
+    vision_config,
+)
 from vitfast.training import Run, Settings
-from vitfast.vit._models import ViTForImageClassification, ViTModel
-
-_POSITIONS = "vit.embeddings.position_embeddings"
+from vitfast.vit._pooled import classifier_kind
 
 
 class Commands(labelling.Commands):
     def load(self, to_train: bool) -> OneHead:
-        model = self._model(ViTForImageClassification, ("classifier.",) if to_train else ())
-        return OneHead(model, normalisation=labelling.normalisation_of(self.args.model))
+        name, config = self.args.model, self._config()
+        kind = classifier_kind(name, config)
+        if getattr(self.args, "from_scratch", False):
+            model, is_trained = self._new(kind, config), False
+        else:
+            model, is_trained = labelling.load_classifier(kind, name, config, to_train)
+        model = self._at_size(kind, model)
+        return OneHead(kind, model, is_trained, pixels=self._pixels(model))
 
     def pretrain(self, settings: Settings) -> Labelling:
-        args = self.args
+        args, config, kind = self.args, self._config(), AutoModelForMaskedImageModeling
+        if type(config) not in MODEL_FOR_MASKED_IMAGE_MODELING_MAPPING:
+            raise ValueError(f"{args.model} is a {config.model_type} model, which has no decoder of patches")
         torch.manual_seed(settings.seed)
-        model = self._model(ViTForMaskedImageModeling, ("decoder.", "vit.embeddings.mask_token"))
-        adopt(model.vit, ViTModel)
-        restorer = Restorer(model, normalisation=labelling.normalisation_of(args.model))
-
-        def masked(path: str, **options: Any) -> MaskedPictures:
-            return MaskedPictures(
-                args.mask_rate, find_images([path]), model.config, restorer.normalisation, **options
+        new = ("decoder.", f"{config.model_type}.embeddings.mask_token")
+        if args.from_scratch:
+            model = self._new(kind, config)
+        else:
+            model = load_complete(
+                kind, args.model, new, config=config, dtype=torch.float32, use_kernels=False
             )
+        model = self._at_size(kind, model)
+        pixels = self._pixels(model)
+        restorer = Restorer(vitfast.fuse(model), pixels=pixels)
+
+        def masked(path: str, **options: bool) -> MaskedPictures:
+            files = find_images([path])
+            return MaskedPictures(args.mask_rate, model.config, files, pixels, white=args.white, **options)
 
         held_out = [HeldOut(path if args.eval[1:] else "", IMAGE_HEAD, masked(path)) for path in args.eval]
         data = masked(args.train, training=True, augment=args.augment)
-        return Labelling(
-            restorer, IMAGE_HEAD, data, held_out, {"mask_rate": args.mask_rate, "augment": args.augment}
-        )
+        options = {name: getattr(args, name) for name in ("mask_rate", "augment", "white")}
+        return Labelling(restorer, IMAGE_HEAD, data, held_out, options)
 
-    def _model(self, kind: Any, may_lack: tuple[str, ...]) -> Any:
-        args, config = self.args, labelling.load_config(self.args.model, "vit")
-        config.encoder_stride = config.patch_size  # the decoder then gives each patch its pixels
-        resized = copy.deepcopy(config)
-        if args.image_size:
-            if not isinstance(config.patch_size, int) or args.image_size % config.patch_size:
-                raise ValueError(f"--image-size must be a multiple of the patch size, {config.patch_size}")
-            resized.image_size = args.image_size
-            check_model_size(resized.to_dict(), "")
-        if getattr(args, "from_scratch", False):
-            with loading(args.model, "config"):
-                return kind(resized).float()
-        model = load_complete(
-            kind, args.model, may_lack, config=config, dtype=torch.float32, use_kernels=False
-        )
-        return model if resized.image_size == config.image_size else _at_size(model, kind(resized))
+    def _config(self) -> Any:
+        config = labelling.load_config(self.args.model)
+        if hasattr(config, "encoder_stride"):
+            config.encoder_stride = config.patch_size  # the decoder then gives each patch its pixels
+        if side := self.args.image_size:
+            patch = getattr(vision_config(config), "patch_size", 1)
+            if not isinstance(patch, int) or side % patch:
+                raise ValueError(f"--image-size must be a multiple of the patch size, {patch}")
+            check_model_size(vision_config(config).to_dict() | {"image_size": side}, "")
+            if getattr(self.args, "from_scratch", False):
+                vision_config(config).image_size = side
+        return config
+
+    def _new(self, kind: Any, config: Any) -> Any:
+        with loading(self.args.model, "config"):
+            return kind.from_config(config).float()
+
+    def _pixels(self, model: nn.Module) -> Pixels:
+        return labelling.pixels_for(model, self.begun or self.args.model, self.args.image_size)
+
+    def _at_size(self, kind: Any, model: Any) -> Any:
+        """With its positions interpolated for good, if it does not do that for each picture."""
+        side = self.args.image_size
+        if not side or not labelling.has_fixed_size(model) or side == vision_config(model.config).image_size:
+            return model
+        vision_config(config := copy.deepcopy(model.config)).image_size = side
+        resized, state = self._new(kind, config), model.state_dict()
+        embeddings = next(part for part in model.modules() if hasattr(part, "interpolate_pos_encoding"))
+        for name, table in resized.named_parameters():
+            if table.shape != state[name].shape:
+                tokens = table.view(1, -1, table.shape[-1])
+                state[name] = embeddings.interpolate_pos_encoding(tokens, side, side).reshape(table.shape)
+        resized.load_state_dict(state)
+        return resized
 
 
 class MaskedPictures(Pictures):
-    def __init__(self, rate: float, files: Any, config: Any, *args: Any, **options: Any) -> None:
-        super().__init__(files, config, *args, **options)
+    def __init__(self, rate: float, config: Any, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
         if not rate:
             raise ValueError("--mask-rate must be above 0")
         self.patches = (config.image_size // config.patch_size) ** 2
         self.hidden = max(1, round(rate * self.patches))
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return super().__getitem__(index) | {"masked": torch.randperm(self.patches) < self.hidden}
-
-    def collate(self, examples: list[dict[str, Any]]) -> dict[str, Tensor]:
-        masked = torch.stack([example["masked"] for example in examples])
-        return super().collate(examples) | {"bool_masked_pos": masked}
+    def __getitem__(self, index: int) -> Batch:
+        return super().__getitem__(index) | {"bool_masked_pos": torch.randperm(self.patches) < self.hidden}
 
 
 class Restorer(Labeller):
-    """Its loss is the mean absolute error of the masked patches' pixels."""
-
-    def __call__(self, batch: Mapping[str, Any], head: str) -> Any:
-        return self.model(**batch)
+    def loss(self, batch: Batch, head: str) -> Tensor:
+        """The mean absolute error of the masked patches' pixels."""
+        return self.model(**batch).loss
 
     def score(self, held_out: HeldOut, run: Run) -> dict[str, float]:
         losses = held_out.map(
             lambda batch: [float(self.model(**batch).loss)] * len(batch["pixel_values"]), run
         )
+        check_finite(torch.tensor(losses), held_out.name or "--eval")
         return {"loss": sum(losses) / len(losses)}
-
-
-def _at_size(model: Any, resized: Any) -> Any:
-    side, state = resized.config.image_size, model.state_dict()
-    state[_POSITIONS] = model.vit.embeddings.interpolate_pos_encoding(
-        resized.get_parameter(_POSITIONS), side, side
-    )
-    resized.load_state_dict(state)
-    return resized

@@ -8,7 +8,17 @@ import torch
 
 from vitfast import labelling
 from vitfast.io import load_complete
-from vitfast.labelling import IMAGE_HEAD, HeldOut, ImageFolder, check_length, load_config, load_tokenizer
+from vitfast.labelling import (
+    IMAGE_HEAD,
+    HeldOut,
+    ImageFolder,
+    Pixels,
+    Training,
+    check_length,
+    image_processor,
+    load_config,
+    load_tokenizer,
+)
 from vitfast.training import Run, Settings
 from vitfast.vit_bert._distillation import Blend
 from vitfast.vit_bert._labeller import NEXT_SENTENCE, NamedHeads
@@ -18,9 +28,11 @@ from vitfast.vit_bert._model import MASKED_TOKENS, ViTBert
 from vitfast.vit_bert._pretraining import Pretraining
 from vitfast.vit_bert._text import MaskedText
 
+_USUAL_LENGTH, _USUAL_MASK_RATE = 128, 0.15
 _PRETRAINING_RECIPE = (
     *("norm", "image_size", "patch_size", "channels", "dropout", "augment", "max_length", "mask_rate"),
     *("next_sentence", "alpha", "temperature", "scale_kl", "masking", "beta", "delta", "interval", "scope"),
+    "white",
 )
 
 
@@ -30,7 +42,7 @@ class Commands(labelling.Commands):
         model = load_complete(ViTBert, name, config=load_config(name, "vit-bert"), dtype=torch.float32)
         if to_train and self.args.image_size:
             model.resize_images(self.args.image_size)
-        return NamedHeads(model, load_tokenizer(name, model.config))
+        return NamedHeads(model, load_tokenizer(name, model.config), _pixels(model))
 
     def pretrain(self, settings: Settings) -> Pretraining:
         return _pretraining(self.args, settings)
@@ -44,11 +56,22 @@ class Commands(labelling.Commands):
         sets, labeller = super().held_out(paths), self.labeller
         if files := getattr(self.args, "text", None):
             pairs = NEXT_SENTENCE in labeller.model.heads
-            text = MaskedText(
-                files, labeller.tokenizer, self.length(MASKED_TOKENS), self.args.mask_rate, pairs
-            )
+            args, how = self.args, self.training_of(MASKED_TOKENS)
+            if not (length := args.max_length or how.max_length):
+                length = min(_USUAL_LENGTH, labelling.positions_in(labeller.model))
+                warnings.warn(
+                    f"{args.model} does not record its --max-length, so the texts have {length} tokens",
+                    stacklevel=1,
+                )
+            rate = (how.mask_rate or _USUAL_MASK_RATE) if args.mask_rate is None else args.mask_rate
+            length = check_length(length, labeller.model, "the model")
+            text = MaskedText(files, labeller.tokenizer, length, rate, pairs)
             sets.append(HeldOut(MASKED_TOKENS, MASKED_TOKENS, text))
         return sets
+
+
+def _pixels(model: ViTBert) -> Pixels:
+    return Pixels(image_processor(model.config), model.config.num_channels)
 
 
 def _pretraining(args: Namespace, settings: Settings) -> Pretraining:
@@ -57,7 +80,12 @@ def _pretraining(args: Namespace, settings: Settings) -> Pretraining:
     rates = ("hidden_dropout_prob", "attention_probs_dropout_prob") if args.dropout is not None else ()
     model = ViTBert.from_bert(args.bert, norm=args.norm, **shape, **dict.fromkeys(rates, args.dropout))
     tokenizer = load_tokenizer(args.bert, model.config)
-    images = ImageFolder(args.images, model.config, training=True, augment=args.augment)
+    labeller = NamedHeads(model, tokenizer, pixels := _pixels(model))
+    labeller.record = {
+        IMAGE_HEAD: Training(white=args.white),
+        MASKED_TOKENS: Training(max_length=args.max_length, mask_rate=args.mask_rate),
+    }
+    images = ImageFolder(args.images, pixels, white=args.white, training=True, augment=args.augment)
     model.add_head(IMAGE_HEAD, images.classes)
     if args.next_sentence:
         model.add_head(NEXT_SENTENCE, ["next", "random"])
@@ -66,9 +94,9 @@ def _pretraining(args: Namespace, settings: Settings) -> Pretraining:
     text_teacher = (
         load_text_teacher(args.text_teacher, tokenizer, model.config) if args.text_teacher else None
     )
-    check_length(args.max_length, model.config, "the model")
+    check_length(args.max_length, model, "the model")
     if text_teacher is not None:
-        check_length(args.max_length, text_teacher.model.config, "the text teacher")
+        check_length(args.max_length, text_teacher.model, "the text teacher")
 
     masking = None
     if args.masking and not args.only:
@@ -86,9 +114,8 @@ def _pretraining(args: Namespace, settings: Settings) -> Pretraining:
 
     held_out = []
     if args.eval_images:
-        held_out.append(
-            HeldOut("image", IMAGE_HEAD, ImageFolder(args.eval_images, model.config, images.classes))
-        )
+        pictures = ImageFolder(args.eval_images, pixels, images.classes, white=args.white)
+        held_out.append(HeldOut("image", IMAGE_HEAD, pictures))
     if args.eval_text:
         held_out.append(
             HeldOut(MASKED_TOKENS, MASKED_TOKENS, masked_text(args.eval_text), args.text_batch_size)
@@ -96,7 +123,7 @@ def _pretraining(args: Namespace, settings: Settings) -> Pretraining:
     options = {name: getattr(args, name) for name in _PRETRAINING_RECIPE}
     options |= {f"having a {name}": bool(getattr(args, name)) for name in ("image_teacher", "text_teacher")}
     return Pretraining(
-        *(NamedHeads(model, tokenizer), IMAGE_HEAD, images, held_out, options),
+        *(labeller, IMAGE_HEAD, images, held_out, options),
         text=masked_text(args.text),
         text_batch_size=args.text_batch_size,
         image_teacher=image_teacher,
