@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 from tests.support import mock_gpu
 from tests.support.fences import Fences
 from tests.support.targets import ENCODER_TARGETS, EXACT_TARGETS, MAIN_TARGETS, NATIVE_TARGETS
-from vitfast.ops import _backends, _library, _plans
+from vitfast.ops import _backends, _library, _signatures
 
 pytest_plugins = ["tests.support.mock_gpu.plugin"] if mock_gpu.IS_ACTIVE else []
 
@@ -28,7 +28,7 @@ def fresh_state(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(_backends, "_announced", set())
     monkeypatch.setenv("VITFAST_VERIFY", "0")  # or waits and launches would depend on what is known on disk
-    _plans.forget_plans()
+    _signatures.forget()
 
 
 @pytest.fixture
@@ -44,7 +44,6 @@ def fences(monkeypatch):
     """Every buffer that a kernel writes starts poisoned, between canaries that are checked at the end."""
     fences = Fences()
     monkeypatch.setattr(_library, "empty", fences.empty)
-    monkeypatch.setattr(_plans, "MOST_PLANS", 0)  # a plan that is kept allocates for itself
     yield fences
     fences.check()
 

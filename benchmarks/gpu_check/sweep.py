@@ -19,7 +19,7 @@ import vitfast
 from benchmarks.gpu_check import read_json, write_json
 from benchmarks.gpu_check.candidates import SWEEPS, Step, Sweep
 from vitfast._bench.measure import assert_agree, seconds
-from vitfast.ops._plans import forget_plans
+from vitfast.ops._signatures import forget
 from vitfast.ops._triton import table
 from vitfast.ops._triton.device import Gpu, gpu_of
 
@@ -40,9 +40,9 @@ def launching_with(tiles: Any, sweep: Sweep, device: str) -> Iterator[dict[str, 
         mock.patch.dict(table.OVERRIDES, {architecture: table.OVERRIDES.get(architecture, {}) | entries}),
         mock.patch.object(Gpu, "launch", note),
     ):
-        forget_plans()
+        forget()
         yield launches
-    forget_plans()
+    forget()
 
 
 @contextlib.contextmanager

@@ -11,9 +11,9 @@ void bind_add_layer_norm(py::module_& module) {
   module.def(
       "add_layer_norm_forward",
       [](View x, View x_bias, View residual, View weight, View bias, View seed, double dropout_p, float eps,
-         View out, View sum, View stats, int threads) {
+         bool rms, View out, View sum, View stats, int threads) {
         const auto memory = stand_in(stats, x.size[0]);
-        const AddLayerNorm problem{sum, weight, stats, dropout_of(seed, dropout_p)};
+        const AddLayerNorm problem{sum, weight, stats, dropout_of(seed, dropout_p), rms};
         dispatch([&]<Isa isa> {
           add_layer_norm_forward<isa>(problem, x, x_bias, residual, bias, out, eps, threads);
         });
@@ -22,11 +22,11 @@ void bind_add_layer_norm(py::module_& module) {
   module.def(
       "add_layer_norm_backward",
       [](View sum, View stats, View weight, View seed, double dropout_p, View grad_out, View grad_sum,
-         View grad_x, View grad_residual, View partials, int threads) {
+         bool rms, View grad_x, View grad_residual, View partials, int threads) {
         if (partials.dims == 2) {  // one chunk, whose sums are the gradients themselves
           partials = {partials.data, partials.dtype, 3, {1, 3, sum.size[1]}, {0, sum.size[1], 1}};
         }
-        const AddLayerNorm problem{sum, weight, stats, dropout_of(seed, dropout_p)};
+        const AddLayerNorm problem{sum, weight, stats, dropout_of(seed, dropout_p), rms};
         const AddLayerNormGrads grads{grad_out, grad_sum, grad_x, grad_residual, partials};
         dispatch([&]<Isa isa> { add_layer_norm_backward<isa>(problem, grads, threads); });
       },

@@ -20,6 +20,8 @@ void bind_nms(py::module_& module);
 void bind_patch_embed(py::module_& module);
 void bind_program(py::module_& module);
 void bind_tensors(py::module_& module);
+void bind_digests(py::module_& module);
+void bind_signatures(py::module_& module);
 
 namespace {
 
@@ -62,6 +64,8 @@ void use_instruction_set(const std::string& name) {
 PYBIND11_MODULE(_C, module) {
   using namespace vitfast;
   bind_tensors(module);
+  bind_digests(module);
+  bind_signatures(module);
   active_isa = widest_isa();
 
   module.attr("compiler") = __VERSION__;

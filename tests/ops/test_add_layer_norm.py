@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn.functional import layer_norm
+from torch.nn.functional import layer_norm, rms_norm
 
 import vitfast
 from tests.support.targets import DTYPES, Target
@@ -22,6 +22,9 @@ def test_reference_is_torch():
         out, total = ops.add_layer_norm(**inputs, eps=0.1, prenorm=True)
     torch.testing.assert_close(total, x + x_bias + residual)
     torch.testing.assert_close(out, layer_norm(total, (12,), weight, bias, 0.1))
+    with vitfast.backend("reference"):
+        out = ops.add_layer_norm(**inputs, eps=0.1, rms=True)
+    torch.testing.assert_close(out, rms_norm(total, (12,), weight, 0.1) + bias)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -39,11 +42,12 @@ def test_shapes(target, dtype, prenorm, shape):
     without=st.sets(st.sampled_from(["residual", "weight", "bias", "x_bias"])),
     dropout_p=st.sampled_from([0.0, 0.3]),
     prenorm=st.booleans(),
+    rms=st.booleans(),
     dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
 )
-def test_random_problems(target, shape, without, dropout_p, prenorm, dtype):
+def test_random_problems(target, shape, without, dropout_p, prenorm, rms, dtype):
     inputs = norm_inputs(target, shape, dtype, without)
-    check_against_reference(ops.add_layer_norm, **inputs, dropout_p=dropout_p, prenorm=prenorm)
+    check_against_reference(ops.add_layer_norm, **inputs, dropout_p=dropout_p, prenorm=prenorm, rms=rms)
 
 
 @pytest.mark.parametrize("out_dtype", [None, torch.bfloat16])
@@ -108,3 +112,43 @@ def test_every_narrow_value_converts_as_torch_does(target, dtype):
 def test_constant_row_is_zero(target, dtype):
     x = target.tensor([[100.0], [0.1], [-37.5]], dtype).repeat(1, 768)
     assert not ops.add_layer_norm(x, None, None, eps=1e-12).any()
+
+
+@pytest.mark.parametrize("rms", [False, True])
+@pytest.mark.parametrize("used", [(0,), (1,), (0, 1)], ids=["result", "sum", "both"])
+@pytest.mark.parametrize(
+    ("dropout_p", "without"), [(0.3, ()), (0.0, ()), (0.0, ("residual", "x_bias", "bias"))], ids=str
+)
+def test_the_two_passes_are_the_op(main_target, rms, used, dropout_p, without):
+    inputs = norm_inputs(main_target, (9, 20), without=without)
+    inputs["x"] = main_target.randn(9, 20, dtype=torch.bfloat16 if dropout_p else torch.float32)
+    check_passes(inputs, rms, used, dropout_p)
+
+
+@pytest.mark.parametrize("rms", [False, True])
+def test_the_two_passes_in_float64(rms):
+    inputs = norm_inputs(Target("reference", "cpu"), (9, 20), torch.float64)
+    with pytest.warns(vitfast.FallbackWarning, match="float64"):
+        check_passes(inputs, rms, (0, 1), 0.3)
+
+
+def check_passes(inputs, rms, used, dropout_p):
+    x, residual, weight, bias, x_bias = inputs.values()
+    torch.manual_seed(1)
+    expected = ops.add_layer_norm(**inputs, eps=0.1, dropout_p=dropout_p, prenorm=True, rms=rms)
+    upstream = [torch.randn_like(expected[i]) if i in used else None for i in range(2)]
+    with torch.no_grad():
+        for saves in (False, True):
+            torch.manual_seed(1)
+            *found, saved = ops.norm_forward(
+                x, x_bias, residual, weight, bias, 0.1, rms, dropout_p, None, True, saves
+            )
+            torch.testing.assert_close(found, list(expected), atol=0, rtol=0)
+        dtypes = x.dtype, None if residual is None else residual.dtype
+        grads = ops.norm_backward(*upstream, saved, 0.1, rms, dropout_p, *dtypes)
+    assert (grads[1] is None) == (residual is None)
+    loss = sum((expected[i] * upstream[i]).sum() for i in used)
+    for tensor, grad in zip((x, residual, x_bias, weight, bias), grads, strict=True):
+        if tensor is not None:
+            (exact,) = torch.autograd.grad(loss, tensor, retain_graph=True, materialize_grads=True)
+            torch.testing.assert_close(grad, exact)

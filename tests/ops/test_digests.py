@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from vitfast import ops
-from vitfast.ops._plans import signature
+from vitfast.ops._signatures import signature
 
 
 @pytest.mark.parametrize("count", [1, 3, 16, 17, 100])

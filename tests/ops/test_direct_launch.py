@@ -1,4 +1,4 @@
-"""A replayed launch is the ordinary launch, byte for byte. These tests read what the mock driver gets."""
+"""A direct launch is the ordinary launch, byte for byte. These tests read what the mock driver gets."""
 
 from contextlib import contextmanager
 
@@ -8,8 +8,8 @@ import torch
 import vitfast
 from tests.support import mock_gpu
 from vitfast import ops
-from vitfast.ops import _plans, _replay
-from vitfast.ops._triton.device import Gpu
+from vitfast.ops import _library, _signatures
+from vitfast.ops._triton import device as launcher
 
 pytestmark = pytest.mark.mock_gpu
 if mock_gpu.IS_ACTIVE:
@@ -20,22 +20,22 @@ def empty(*shape, dtype=torch.bfloat16, gpu=0):
     return torch.empty(shape, dtype=dtype, device=gpu, requires_grad=dtype.is_floating_point)
 
 
-def attention(gpu=0):
-    q, k, v = empty(2, 37, 3, 2, 16, gpu=gpu).permute(2, 0, 3, 1, 4)
-    return ops.attention, q, k, v, empty(2, 1, 1, 37, dtype=torch.bool, gpu=gpu)
+def attention(tokens=37):
+    q, k, v = empty(2, tokens, 3, 2, 16).permute(2, 0, 3, 1, 4)
+    return ops.attention, q, k, v, empty(2, 1, 1, tokens, dtype=torch.bool)
 
 
-def packed_with_dropout():
+def packed_with_dropout(tokens=37):
     offsets = empty(4, dtype=torch.int32)
-    return lambda x: ops.attention_packed(x, x, x, offsets, dropout_p=0.1), empty(37, 2, 16)
+    return lambda x: ops.attention_packed(x, x, x, offsets, dropout_p=0.1), empty(tokens, 2, 16)
 
 
-def norm(gpu=0):
-    return ops.add_layer_norm, *(empty(*shape, gpu=gpu) for shape in [(37, 48), (37, 48), (48,), (48,)])
+def norm(tokens=37, gpu=0):
+    return ops.add_layer_norm, *(empty(*shape, gpu=gpu) for shape in [(tokens, 48)] * 2 + [(48,)] * 2)
 
 
-def patches():
-    return ops.patch_embed, empty(2, 3, 17, 16).detach(), empty(32, 3, 8, 8), empty(32), empty(1, 1, 32)
+def patches(batch=2):
+    return ops.patch_embed, empty(batch, 3, 17, 16).detach(), empty(32, 3, 8, 8), empty(32), empty(1, 1, 32)
 
 
 def step(op, *tensors):
@@ -47,11 +47,9 @@ def step(op, *tensors):
 @contextmanager
 def ordinary_launches(monkeypatch):
     """Gives the names of the kernels that go through Triton's own launch."""
-    names, launch = [], Gpu.launch
+    names, launch = [], launcher._ordinary_launch
     with monkeypatch.context() as patch:
-        patch.setattr(
-            Gpu, "launch", lambda *args, **options: (names.append(args[1]), launch(*args, **options))
-        )
+        patch.setattr(launcher, "_ordinary_launch", lambda *args: names.append(args[0]) or launch(*args))
         yield names
 
 
@@ -79,25 +77,44 @@ def numbered(launches, count, results, known):
 @pytest.fixture
 def no_reuse(monkeypatch):
     """Keeps every buffer, so that no two share an address."""
-    kept, note, allocate = [], _replay.note_buffer, _replay.empty_on_gpu
-    monkeypatch.setattr(_replay, "note_buffer", lambda buffer: (kept.append(buffer.detach()), note(buffer)))
-    monkeypatch.setattr(_replay, "empty_on_gpu", lambda *layout: kept.append(allocate(*layout)) or kept[-1])
+    kept, allocate = [], _library.empty_on_gpu
+    monkeypatch.setattr(_library, "empty_on_gpu", lambda *layout: kept.append(allocate(*layout)) or kept[-1])
 
 
 @pytest.mark.parametrize("make", [attention, packed_with_dropout, norm, patches])
-def test_the_driver_receives_the_same_bytes(monkeypatch, no_reuse, make):
-    first, (op, *tensors) = make(), make()
+def test_the_driver_receives_the_same_bytes_at_a_new_size(monkeypatch, no_reuse, make):
+    first, (op, *tensors) = make(37), make(75)
     step(*first)
     with ordinary_launches(monkeypatch) as ordinary:
-        replayed = numbered(*observed(op, *tensors), tensors)
+        direct = numbered(*observed(op, *tensors), tensors)
         assert not ordinary
-        monkeypatch.setattr(_replay, "_launches_directly", lambda: False)
-        _plans.forget_plans()
-        assert replayed == numbered(*observed(op, *tensors), tensors)
-        assert len(ordinary) == len(replayed[0]) > 1
+        gpu = launcher.gpu_of(tensors[0].device)._replace(launch_key=None)
+        monkeypatch.setattr(launcher, "gpu_of", lambda _: gpu)
+        assert direct == numbered(*observed(op, *tensors), tensors)
+        assert len(ordinary) == len(direct[0]) > 1
 
 
-def test_a_replay_follows_the_stream_and_the_device_of_its_tensors():
+def test_whatever_triton_compiles_in_selects_the_kernel():
+    """Alignment, a stride of 1, of 16 or past 32 bits, a dtype, an absent tensor and a constant."""
+    whole, weight = empty(4, 96).detach(), empty(32).detach()
+    views = whole[:, :32], whole[:, 1:33], whole[:, :64:2], whole.view(-1)[:132].view(4, 33)[:, :32]
+    far = whole[:1].as_strided((1, 32), (2**31, 1))
+    calls = [(x, None, None) for x in (*views, far, views[0].float(), whole[:, :16])]
+    calls += [(views[0], None, weight), (views[0], None, None, weight)]
+
+    def functions(before):
+        with device.noting_launches() as launches:
+            for arguments in calls:
+                before()
+                ops.add_layer_norm(*arguments)
+        return [launch.function for launch in launches]
+
+    ordinary = functions(_signatures.forget)
+    assert functions(lambda: None) == functions(lambda: None) == ordinary
+    assert len(set(ordinary)) == len(calls)
+
+
+def test_a_launch_follows_the_stream_and_the_device_of_its_tensors():
     arguments = norm(gpu=1)
     step(*arguments)
     side = torch.cuda.Stream(1)
@@ -107,15 +124,7 @@ def test_a_replay_follows_the_stream_and_the_device_of_its_tensors():
     assert {result.device.index for result in results} == {1}
 
 
-def test_a_copy_that_torch_makes_is_made_at_every_call(monkeypatch):
-    op, x, residual, _, bias = norm()
-    op(x, residual, weight := empty(96)[::2], bias)
-    with ordinary_launches(monkeypatch) as ordinary:
-        op(x, residual, weight, bias)
-    assert ordinary
-
-
-def test_a_replay_follows_the_tf32_setting(default_precision):
+def test_a_launch_follows_the_tf32_setting(default_precision):
     images, weight = empty(1, 1, 4, 4, dtype=torch.float32), empty(16, 1, 4, 4, dtype=torch.float32)
     with device.noting_launches() as launches:
         for precision in ("highest", "highest", "high", "high", "highest"):
@@ -132,7 +141,7 @@ def test_a_replay_follows_the_tf32_setting(default_precision):
 
 def test_an_unchecked_triton_keeps_the_ordinary_launch(monkeypatch):
     monkeypatch.setattr("triton.__version__", "3.99.0")
-    assert not _replay._launches_directly.__wrapped__()
+    assert launcher.gpu_of.__wrapped__(torch.device("cuda", 0)).launch_key is None
 
 
 def test_layers_that_share_a_mask_list_its_keys_once():

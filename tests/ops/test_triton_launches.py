@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 import vitfast
 from tests.support.targets import TRITON_TARGET
 from vitfast import ops
-from vitfast.ops import _backends, _plans
+from vitfast.ops import _backends, _signatures
 from vitfast.ops._accuracy import check_against_reference
 from vitfast.ops._triton import device, table
 
@@ -99,7 +99,8 @@ def test_launch_happens_on_the_device_of_the_tensors(monkeypatch):
     properties = SimpleNamespace(major=8, minor=9, multi_processor_count=58)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     monkeypatch.setattr(torch.cuda, "device", make_current)
-    kernel = SimpleNamespace(run=lambda grid, **_: seen.append((current[-1], grid)))
+    monkeypatch.setattr(device, "current_gpu", lambda: current[-1])
+    kernel = SimpleNamespace(run=lambda grid, **_: seen.append((current[-1], grid)), fn=None, params=[])
     device.gpu_of.__wrapped__(torch.device("cuda", 1)).launch(kernel, 70_000)
     assert (seen, current) == ([(1, (70_000,))], [0])
 
@@ -116,12 +117,12 @@ def test_gpu_that_is_not_the_current_one(name):
 
 @pytest.mark.gpu
 @each_op
-def test_replayed_launches_give_the_same_answers(name):
+def test_direct_launches_give_the_same_answers(name):
     step(*call(name, "cuda"))
     arguments = call(name, "cuda")
-    replayed = step(*arguments)
-    _plans.forget_plans()
-    torch.testing.assert_close(replayed, step(*arguments), atol=0, rtol=0)
+    direct = step(*arguments)
+    _signatures.forget()
+    torch.testing.assert_close(direct, step(*arguments), atol=0, rtol=0)
 
 
 @pytest.mark.gpu

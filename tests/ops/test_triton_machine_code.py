@@ -42,11 +42,11 @@ def patch_embed(images=(2, 3, 224, 224), patch=16, features=768, dtype=BF16):
     backward(ops.patch_embed(*(tensor(*shape, dtype=dtype) for shape in shapes)))
 
 
-def add_layer_norm(rows=9, width=768, stream=BF16):
+def add_layer_norm(rows=9, width=768, stream=BF16, rms=False):
     weight, bias, x_bias = (tensor(width, dtype=stream) for _ in range(3))
     x, residual = tensor(rows, width), tensor(rows, width, dtype=stream)
     options = {"x_bias": x_bias, "dropout_p": 0.1, "prenorm": True, "out_dtype": BF16}
-    backward(*ops.add_layer_norm(x, residual, weight, bias, **options))
+    backward(*ops.add_layer_norm(x, residual, weight, bias, **options, rms=rms))
 
 
 KEY_MASK, FULL_MASK = torch.ones(2, 1, 1, 197, dtype=torch.bool), torch.ones(2, 1, 15, 15, dtype=torch.bool)
@@ -63,6 +63,7 @@ LAUNCHES = {
     "wide heads": (partial(attention, (2, 197, 2, 128), F16, is_causal=True), [80, 90]),
     "patch_embed": (patch_embed, [80, 90, 100]),
     "add_layer_norm": (add_layer_norm, [80, 90, 100]),
+    "RMSNorm": (partial(add_layer_norm, rms=True), [90]),
     "add_layer_norm under autocast": (partial(add_layer_norm, stream=F32), [90]),
     "add_layer_norm of the widest rows": (partial(add_layer_norm, width=16384), [90]),
 }

@@ -6,7 +6,7 @@ Launches take CPU tensors, and are compiled but never run, so results hold garba
 import re
 import subprocess
 import tempfile
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -76,7 +76,7 @@ class Driver:
 
 @contextmanager
 def _absent_gpu(architecture):
-    driver, gpu = Driver(architecture), device.Gpu(architecture, 132, nullcontext)
+    driver, gpu = Driver(architecture), device.Gpu(architecture, 132)
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(device, "gpu_of", return_value=gpu),

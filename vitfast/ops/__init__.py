@@ -4,6 +4,7 @@
 """
 
 from vitfast.ops._add_layer_norm.api import add_layer_norm
+from vitfast.ops._add_layer_norm.passes import norm_backward, norm_forward
 from vitfast.ops._attention.api import attention, attention_packed, attention_with_weights
 from vitfast.ops._attention.sdpa import model_attention, scaled_dot_product_attention
 from vitfast.ops._attention.sequences import (

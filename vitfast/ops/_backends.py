@@ -13,7 +13,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from vitfast.ops import _torch_state, _verdicts
+from vitfast.ops import _torch_state, _verification
 from vitfast.ops._forcing import requested
 
 # The back end that has each op's kernel, by device type.
@@ -62,7 +62,7 @@ def explain(op: str, device: str) -> tuple[str, str]:
     """The back end that an ordinary call on a type of device will use, and the reason."""
     name, reason = _decide(op, device, None, requested())
     if device == "cuda" and name != "reference" and torch.cuda.is_available():
-        reason += f"; {_verdicts.on_card(torch.device(device)).summary(op)}"
+        reason += f"; {_verification.on_card(torch.device(device)).summary(op)}"
     return name, reason
 
 

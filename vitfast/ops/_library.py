@@ -5,22 +5,35 @@ Eager calls take the first two. The registered op is for torch.compile, torch.ex
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vitfast.ops import _proof, _replay
-from vitfast.ops._backends import choose
+from vitfast.ops._backends import announce_fallback, choose
 from vitfast.ops._checks import needs_grad
-from vitfast.ops._plans import planned, signature
-from vitfast.ops._torch_state import autograd_restored, empty_on_cpu, is_eager, transform
+from vitfast.ops._forcing import requested
+from vitfast.ops._signatures import MOST_ENTRIES, on_forget, per_signature, signature, variant
+from vitfast.ops._torch_state import (
+    autograd_restored,
+    current_gpu,
+    current_stream,
+    empty_on_cpu,
+    empty_on_gpu,
+    float32_precision,
+    is_eager,
+    transform,
+)
+from vitfast.ops._verification import Trial, on_card
 
 _LIBRARY = torch.library.Library("vitfast", "FRAGMENT")
 
-Function = Callable[..., Any]
+# An op's schema is what gives these their types, and autograd's context takes any attribute.
+Argument = Outputs = Context = Any
+Function = Callable[..., Outputs]
 
 
 class Op:
@@ -30,7 +43,7 @@ class Op:
 
     Args:
         allocate_results: as `allocate`, with None for the outputs that only a backward pass would read.
-        trial: how its GPU kernels prove themselves.
+        trial: how its GPU kernels are checked at their first use.
     """
 
     def __init__(
@@ -40,113 +53,86 @@ class Op:
         launch: Function,
         allocate_results: Function | None = None,
         *,
-        trial: _proof.Trial | None = None,
+        trial: Trial | None = None,
     ) -> None:
         self._allocate, self._allocate_results, self._launch = allocate, allocate_results or allocate, launch
         self._name, self._trial = schema.partition("(")[0].strip("_"), trial
-        self._node: Any = None
-        self._planned_route = planned(self.route)
-        self._planned_run = planned(lambda *_: self._specialised(allocate))
+        self._node: type[torch.autograd.Function] | None = None
+        self._route = per_signature(self.route)
+        self._passed: set[Hashable] = set()  # the variants of calls whose kernels are trusted
+        on_forget(self._passed.clear)
         name = _LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
-        _LIBRARY.impl(name, self._run, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, self.run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"vitfast::{name}", allocate, lib=_LIBRARY)
         self.registered = getattr(torch.ops.vitfast, name).default
 
-    def __call__(self, *args: Any) -> Any:
-        return (self._planned_route(*args) if is_eager() else self.registered)(*args)
+    def __call__(self, *args: Argument) -> Outputs:
+        return (self._route(*args) if is_eager() else self.registered)(*args)
 
-    def route(self, *inputs: Any) -> Function:
-        """The quickest way to run the op, for a plan to keep. `inputs` are what its tensors come from."""
+    def route(self, *inputs: Argument) -> Function:
+        """The quickest way to run the op on calls of one signature. Its tensors come from `inputs`."""
         if not is_eager() or signature(*inputs) is None:
             return self.registered
         if self._node is None or not needs_grad(*(value for value in inputs if isinstance(value, Tensor))):
-            return self._specialised(self._allocate_results)
+            return functools.partial(self.run, saves=False)
         # Function's own `apply` only adds what torch.func needs, at a cost, and no transform comes this way.
-        apply = super(torch.autograd.Function, self._node).apply  # type: ignore[misc]
-        run = self._specialised(self._allocate)
-        return lambda *args: apply(*args, run)
+        return super(torch.autograd.Function, self._node).apply  # type: ignore[misc,no-any-return]
 
-    def is_trusted(self, *args: Any) -> bool | None:
-        """The verdict on the kernel that such a call needs. A CPU's need none."""
-        if self._trial is None or (device := _gpu_of(args)) is None:
+    def run(self, *args: Argument, saves: bool = True) -> Outputs:
+        """The kernel, at once: no autograd, no tracer and no argument check. It `saves` for backward."""
+        outputs = (self._allocate if saves else self._allocate_results)(*args)
+        if self._trial is None or not _is_for_gpu(args) or self.is_trusted(*args, saves=saves) is not False:
+            self._launch(outputs, *args)
+        else:
+            with torch.no_grad(), torch.autocast(_device_of(args).type, enabled=False):
+                self._trial.stand_in(outputs, *args)
+        return outputs
+
+    def is_trusted(self, *args: Argument, saves: bool = True) -> bool | None:
+        """The first-use check's verdict on the kernel that such a call needs. None within a capture."""
+        assert self._trial
+        key = variant(*args), self._trial.fixed_sizes(*args), saves, float32_precision()
+        if key in self._passed or requested():
             return True
-        run = functools.partial(self._in_full, self._allocate)
-        return _proof.verdict(self._name, self._trial, run, args, device)
+        if _is_for_gpu(args) and os.environ.get("VITFAST_VERIFY") != "0":
+            allocate, device = self._allocate if saves else self._allocate_results, _device_of(args)
+            name = self._name if allocate is self._allocate else f"{self._name} for inference"
 
-    def _run(self, *args: Any) -> Any:
-        if _gpu_of(args):  # so that compiled models have proven kernels and direct launches too
-            return self._planned_run(*args)(*args)
-        return self._in_full(self._allocate, *args)
-
-    def _in_full(self, allocate: Function, *args: Any) -> Any:
-        outputs = allocate(*args)
-        self._launch(outputs, *args)
-        return outputs
-
-    def _by_stand_in(self, allocate: Function, *args: Any) -> Any:
-        outputs, device = allocate(*args), _gpu_of(args)
-        assert self._trial and device  # noqa: PT018
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            self._trial.stand_in(outputs, *args)
-        return outputs
-
-    def _specialised(self, allocate: Function) -> Function:
-        """A run for calls of one signature: the first shows what the others have to do."""
-        in_full = functools.partial(self._in_full, allocate)
-        again: Function | None = None
-
-        def run(*args: Any) -> Any:
-            nonlocal again
-            if again is not None:
-                return again(*args)
-            if (trusted := self.is_trusted(*args)) is None:
-                return in_full(*args)
-            if not trusted:
-                again = functools.partial(self._by_stand_in, allocate)
-            elif _is_for_triton(args) and (device := _gpu_of(args)) and device.type == "cuda":
-                again = _replay.replayed(in_full)
-            else:
-                outputs = in_full(*args)
-                again = _on_cpu(outputs, self._launch) or in_full
+            def run(*args: Argument) -> Outputs:
+                self._launch(outputs := allocate(*args), *args)
                 return outputs
-            return again(*args)
 
-        return run
+            if (fault := (card := on_card(device)).fault_of(name, self._trial, run, args, device)) is None:
+                return None
+            if fault:
+                announce_fallback(
+                    f"a variant of {self._name} failed its check on {card}, so the reference serves: {fault}"
+                )
+                return False
+        if len(self._passed) >= MOST_ENTRIES:
+            self._passed.clear()
+        if key[0] is not None:
+            self._passed.add(key)
+        return True
 
 
-def _is_for_triton(args: tuple[Any, ...]) -> bool:
-    """An op that has a Triton kernel takes its back end first."""
-    return type(args[0]) is str and args[0] == "triton"
+def _is_for_gpu(args: tuple[Argument, ...]) -> bool:
+    """An op that has a Triton kernel takes its back end first. Triton's interpreter runs it on the CPU."""
+    if type(args[0]) is str and args[0] != "native":
+        return args[0] == "triton"
+    for arg in args:
+        if isinstance(arg, Tensor):
+            return arg.is_cuda
+    return False
 
 
-def _gpu_of(args: tuple[Any, ...]) -> torch.device | None:
-    """Where a call's GPU kernel runs, if it has one. Triton's interpreter runs them on the CPU."""
-    if type(args[0]) is str and args[0] == "reference":
-        return None
-    tensor = next(arg for arg in args if isinstance(arg, Tensor))
-    return tensor.device if tensor.is_cuda or _is_for_triton(args) else None
+def _device_of(args: tuple[Argument, ...]) -> torch.device:
+    return next(arg.device for arg in args if isinstance(arg, Tensor))
 
 
 def on_backend(launch: Function, backend: str) -> Function:
     """`launch`, whatever back end a call names."""
     return lambda outputs, _, *args: launch(outputs, backend, *args)
-
-
-def _on_cpu(outputs: Any, launch: Function) -> Function | None:
-    """A run that allocates outputs like these at once, if they are on the CPU."""
-    single = isinstance(outputs, Tensor)
-    tensors = (outputs,) if single else outputs
-    if not (tensors and tensors[0].is_cpu):
-        return None
-    layouts = [None if out is None else (tuple(out.shape), out.stride(), out.dtype) for out in tensors]
-
-    def run(*args: Any) -> Any:
-        made = [layout and empty_on_cpu(*layout) for layout in layouts]
-        outputs = made[0] if single else tuple(made)
-        launch(outputs, *args)
-        return outputs
-
-    return run
 
 
 def differentiate(op: Op, name: str, save: Function, backward: Function, by_reference: Function) -> None:
@@ -157,23 +143,18 @@ def differentiate(op: Op, name: str, save: Function, backward: Function, by_refe
         by_reference: `backward` in torch's own ops, which can be differentiated again.
     """
 
-    def gradients(ctx: Any, *grads: Tensor | None) -> Any:
+    def gradients(ctx: Context, *grads: Tensor | None) -> Outputs:
         if torch.is_grad_enabled() or (not is_eager() and transform()):
             if (given := next((grad for grad in grads if grad is not None), None)) is not None:
                 choose(name, given, transform() or "no kernel has a second derivative")
             return by_reference(ctx, *grads)
         return backward(ctx, *grads)
 
-    def forward(ctx: Any, *args: Any) -> Any:
-        *inputs, run = args
-        outputs = run(*inputs)
-        save(ctx, inputs, outputs)
+    def forward(ctx: Context, *inputs: Argument) -> Outputs:
+        save(ctx, inputs, outputs := op.run(*inputs))
         return outputs
 
-    def backward_of_node(ctx: Any, *grads: Tensor | None) -> Any:
-        return *gradients(ctx, *grads), None
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward_of_node)}
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
     op._node = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
     torch.library.register_autograd(op.registered, gradients, setup_context=save, lib=_LIBRARY)
 
@@ -205,15 +186,46 @@ def write_gradients(
 
 
 def empty(
-    shape: Sequence[int], like: Tensor, dtype: torch.dtype | None = None, order: Sequence[int] | None = None
+    shape: tuple[int, ...],
+    like: Tensor,
+    dtype: torch.dtype | None = None,
+    order: tuple[int, ...] | None = None,
 ) -> Tensor:
     """Every buffer that a kernel writes comes from here. `order` lists dimensions from the outermost."""
+    dtype = dtype or like.dtype
+    if type(like) is Tensor:
+        if like.is_cpu:
+            return empty_on_cpu(*_layout(shape, order), dtype)
+        if like.is_cuda and like.get_device() == current_gpu():
+            return empty_on_gpu(*_layout(shape, order), dtype)
     if order is None:
-        buffer = like.new_empty(shape, dtype=dtype)
-    else:
-        buffer = torch.empty_permuted(shape, list(order), dtype=dtype or like.dtype, device=like.device)
-    _replay.note_buffer(buffer)
-    return buffer
+        return like.new_empty(shape, dtype=dtype)
+    return torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
+
+
+@functools.lru_cache(MOST_ENTRIES)
+def _layout(shape: tuple[int, ...], order: tuple[int, ...] | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    strides, step = [1] * len(shape), 1
+    for dim in reversed(order or range(len(shape))):
+        strides[dim], step = step, step * max(shape[dim], 1)
+    return tuple(shape), tuple(strides)
+
+
+def run_on_device(tensor: Tensor, kernel: Function, *args: Argument) -> Outputs:
+    """Run a kernel of the extension on torch's CPU threads, or on the current stream of `tensor`'s GPU."""
+    if not tensor.is_cuda:
+        return kernel(*args, torch.get_num_threads())
+    from vitfast._C import Stream
+
+    # Freed on return. torch hands the memory out again only to later work on the same stream.
+    workspace = []
+
+    def allocate(size: int) -> int:
+        workspace.append(empty((size,), tensor, torch.uint8))
+        return workspace[-1].data_ptr()
+
+    with torch.cuda.device(device := tensor.get_device()):
+        return kernel(*args, Stream(device, current_stream(device), allocate))
 
 
 @functools.cache

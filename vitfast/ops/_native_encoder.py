@@ -13,7 +13,7 @@ from vitfast.ops._linear.layout import Operand
 from vitfast.ops._linear.packed import PackedWeight
 from vitfast.ops._linear.reference import ACTIVATION_CODES
 from vitfast.ops._linear.table import torch_is_faster
-from vitfast.ops._plans import signature
+from vitfast.ops._signatures import signature
 
 _MANY_ROWS = 128
 _CPU = torch.device("cpu")

@@ -17,7 +17,7 @@ from torch.compiler import is_compiling
 from torch.utils._device import DeviceContext
 
 
-def _private(name: str, otherwise: Any) -> Callable[..., Any]:
+def _private(name: str, otherwise: object) -> Callable[..., Any]:
     return getattr(torch._C, name, lambda *_: otherwise)
 
 
@@ -29,6 +29,7 @@ _function_mode_at = _private("_get_function_stack_at", None)
 _in_func_transform = _private("_are_functorch_transforms_active", False)
 _is_jit_tracing = getattr(torch._C, "_is_tracing", torch.jit.is_tracing)
 _running_node = _private("_current_autograd_node", None)
+_precision_of = getattr(torch._C, "_get_fp32_precision_getter", None)
 has_storage = _private("_has_storage", False)
 may_autocast = _private("_is_any_autocast_enabled", True)
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
@@ -51,7 +52,9 @@ current_stream = getattr(
 
 def float32_precision() -> str:
     """How a GPU's products read float32: "tf32" if torch's setting allows it."""
-    return torch.backends.cuda.matmul.fp32_precision
+    if is_compiling() or _precision_of is None:
+        return torch.backends.cuda.matmul.fp32_precision
+    return _precision_of("cuda", "matmul")
 
 
 def is_capturing() -> bool:

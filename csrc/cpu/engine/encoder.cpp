@@ -10,11 +10,11 @@
 #include "cpu/engine/encoder.h"
 
 #include "cpu/engine/encoder_passes.h"
-#include "cpu/kernels/layer_norm.h"
 #include "cpu/engine/parallel.h"
+#include "cpu/engine/shares.h"
+#include "cpu/kernels/layer_norm.h"
 #include "cpu/product/product.h"
 #include "cpu/product/quantize.h"
-#include "cpu/engine/shares.h"
 
 namespace vitfast::VITFAST_ISA {
 namespace {
@@ -65,7 +65,7 @@ class Normalizer {
   void operator()(float* from, float* to) const {
     if (!norm_) return;
     std::fill(from + width_, from + round_up(width_, kLanes), 0.0f);
-    normalize_row(from, width_, row(0), row(1), norm_->eps, row(2), to);
+    normalize_row(from, width_, row(0), row(1), norm_->eps, false, to);
   }
 
  private:

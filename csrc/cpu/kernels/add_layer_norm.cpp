@@ -1,9 +1,10 @@
 // Bias + dropout + residual + LayerNorm. A task is a run of rows. Each row is summed once into float32
 // scratch, zero-padded to whole vectors, and every later pass over it stays in L1.
 #include "cpu/kernels/add_layer_norm.h"
+
+#include "cpu/engine/parallel.h"
 #include "cpu/kernels/dropout.h"
 #include "cpu/kernels/layer_norm.h"
-#include "cpu/engine/parallel.h"
 
 namespace vitfast::VITFAST_ISA {
 namespace {
@@ -49,6 +50,11 @@ VITFAST_INLINE void add(const float* a, const float* b, int64_t width, float* to
   for (int64_t i = 0; i < width; i += kLanes) store(to + i, load(a + i) + load(b + i));
 }
 
+VITFAST_INLINE void add(const float* a, const float* b, const float* c, int64_t width, float* to) {
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < width; i += kLanes) store(to + i, load(a + i) + load(b + i) + load(c + i));
+}
+
 // A float32 row of whole vectors is used where it lies.
 VITFAST_INLINE float* in_place(Span row, int64_t width) {
   const bool fits = row.dtype == Dtype::float32 && row.stride == 1 && width % kLanes == 0;
@@ -83,9 +89,14 @@ void add_layer_norm_forward<kIsa>(const AddLayerNorm& problem, View x, View x_bi
       float *values = scratch[0], *spare = scratch[1];
       const float *gain = gains[0], *shift = shifts[0];
       for (int64_t row = task * run; row < std::min(rows, (task + 1) * run); ++row) {
-        add(floats_of(x.row(row), width, values), offsets[0], width, values);
-        dropout.apply(row, values);
-        if (residual) add(values, floats_of(residual.row(row), width, spare), width, values);
+        const float* own = floats_of(x.row(row), width, values);
+        if (residual && !problem.dropout.seed) {
+          add(own, offsets[0], floats_of(residual.row(row), width, spare), width, values);
+        } else {
+          add(own, offsets[0], width, values);
+          dropout.apply(row, values);
+          if (residual) add(values, floats_of(residual.row(row), width, spare), width, values);
+        }
         if (problem.sum) write(values, width, problem.sum.row(row));
         if (round_sum) {  // backward sees only the stored sum, so that is what gets normalised
           const Span rounded{reinterpret_cast<char*>(spare), x.dtype, 1};
@@ -95,7 +106,7 @@ void add_layer_norm_forward<kIsa>(const AddLayerNorm& problem, View x, View x_bi
 
         float* direct = in_place(out.row(row), width);
         const auto [mean, inverse_std] =
-            normalize_row(values, width, gain, shift, eps, values, direct ? direct : values);
+            normalize_row(values, width, gain, shift, eps, problem.rms, direct ? direct : values);
         if (!direct) write(values, width, out.row(row));
         problem.stats.as<float>()[2 * row] = mean;
         problem.stats.as<float>()[2 * row + 1] = inverse_std;
@@ -132,7 +143,8 @@ void add_layer_norm_backward<kIsa>(const AddLayerNorm& problem, const AddLayerNo
           total += scaled;
           projection = fma(scaled, unit, projection);
         }
-        const float along_ones = sum_lanes(total) / width, along_normed = sum_lanes(projection) / width;
+        const float along_ones = problem.rms ? 0 : sum_lanes(total) / width,
+                    along_normed = sum_lanes(projection) / width;
         for (int64_t i = 0; i < width; i += kLanes) {
           store(grad + i, (load(grad + i) - along_ones - load(normed + i) * along_normed) * inverse_std);
         }

@@ -12,6 +12,7 @@ struct AddLayerNorm {
   View weight;  // (D)
   View stats;   // contiguous (rows,2): mean and 1 / standard deviation
   Dropout dropout;
+  bool rms;  // the mean is taken to be zero
 };
 
 struct AddLayerNormGrads {

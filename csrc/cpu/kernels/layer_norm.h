@@ -1,4 +1,4 @@
-// LayerNorm of one float32 row, which is padded with zeros to whole vectors.
+// LayerNorm or RMSNorm of one float32 row, which is padded with zeros to whole vectors.
 #pragma once
 
 #include "cpu/vector/matrix.h"
@@ -14,35 +14,35 @@ struct Sum {
 };
 
 struct Moments {
-  float mean, inverse_std;
+  float mean, inverse_std;  // RMSNorm's mean is zero
 };
 
-// Subtracts a rough mean into `centred`, and takes the sums around that, where they cannot cancel. Any of the
-// three rows may be the same.
+// The squares are summed around a rough mean, where they cannot cancel. `result` may be `values`.
 VITFAST_INLINE Moments normalize_row(const float* values, int64_t width, const float* gain,
-                                     const float* shift, float eps, float* centred, float* result) {
+                                     const float* shift, float eps, bool rms, float* result) {
   Sum plain, total, squares;
+  if (!rms) {
 #pragma GCC unroll 4
-  for (int64_t i = 0; i < width; i += kLanes) plain.advance(plain.next + load(values + i));
+    for (int64_t i = 0; i < width; i += kLanes) plain.advance(plain.next + load(values + i));
+  }
   const float rough = plain.value() / width;
-  const auto centre = [&](int64_t i, Floats value) __attribute__((always_inline)) {
-    total.advance(total.next + value);
-    squares.advance(fma(value, value, squares.next));
-    store(centred + i, value);
+  const auto take = [&](Floats centred) __attribute__((always_inline)) {
+    total.advance(total.next + centred);
+    squares.advance(fma(centred, centred, squares.next));
   };
   const int64_t whole = width - width % kLanes;
 #pragma GCC unroll 4
-  for (int64_t i = 0; i < whole; i += kLanes) centre(i, load(values + i) - rough);
-  if (const int32_t rest = width - whole) {
-    centre(whole, lane_indices() < rest ? load(values + whole) - rough : Floats{});
-  }
+  for (int64_t i = 0; i < whole; i += kLanes) take(load(values + i) - rough);
+  if (const int32_t rest = width - whole)
+    take(lane_indices() < rest ? load(values + whole) - rough : Floats{});
 
-  const float remainder = total.value() / width;
+  const float remainder = rms ? 0 : total.value() / width;
   const float inverse_std =
       1 / std::sqrt(std::max(squares.value() / width - remainder * remainder, 0.0f) + eps);
 #pragma GCC unroll 4
   for (int64_t i = 0; i < width; i += kLanes) {
-    store(result + i, fma((load(centred + i) - remainder) * inverse_std, load(gain + i), load(shift + i)));
+    const Floats unit = (load(values + i) - rough - remainder) * inverse_std;
+    store(result + i, fma(unit, load(gain + i), load(shift + i)));
   }
   return {rough + remainder, inverse_std};
 }

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from tests.support.mock_gpu import device, graphs, values
 from vitfast import _C
-from vitfast.ops import _backends, _library, _replay, _torch_state
+from vitfast.ops import _backends, _library, _torch_state
 
 
 def pytest_addoption(parser):
@@ -47,7 +47,6 @@ def _replacements():
     yield torch.cuda, "graph", graphs.capture
     yield torch.cuda, "is_current_stream_capturing", graphs.is_capturing
     yield _torch_state, "_dispatch_modes", _other_modes
-    yield _replay, "_launches_directly", lambda: False  # a replay would leave out the CPU's kernel
     yield _backends, "_cuda_problem", lambda: None  # the extension's runtime is static, so it sees no mock
     for op in ("gradient_mask", "nms"):
         yield _library.kernels(f"vitfast.ops._{op}", "native"), "run_on_device", _run_on_device

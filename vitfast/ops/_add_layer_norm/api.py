@@ -11,9 +11,12 @@ from vitfast.ops._add_layer_norm.problem import AddLayerNorm, sum_dtype
 from vitfast.ops._backends import choose
 from vitfast.ops._checks import FLOATS, check_flag, check_number, check_optional, check_tensor, needs_grad
 from vitfast.ops._dropout import draw_seed
-from vitfast.ops._plans import planned
+from vitfast.ops._library import Argument
+from vitfast.ops._signatures import per_signature
 
 MAX_GPU_WIDTH = 16384
+
+Result = Tensor | tuple[Tensor, Tensor]
 
 
 def add_layer_norm(
@@ -27,6 +30,7 @@ def add_layer_norm(
     dropout_p: float = 0.0,
     prenorm: bool = False,
     out_dtype: torch.dtype | None = None,
+    rms: bool = False,
 ) -> Any:
     """layer_norm(dropout(x + x_bias) + residual) over the last dimension, in one pass.
 
@@ -40,16 +44,17 @@ def add_layer_norm(
         dropout_p: the share of `x` to drop. The seed comes from torch's generator.
         prenorm: also return the sum, which is the next residual of a pre-norm layer.
         out_dtype: the dtype of the normalised result; the sum's by default.
+        rms: RMSNorm, which subtracts no mean, in place of LayerNorm.
 
     Returns:
         The normalised sum, or with `prenorm` the pair (normalised sum, sum).
     """
-    plan = _plan(x, residual, weight, bias, x_bias, eps, dropout_p, prenorm, out_dtype)
-    return plan(x, residual, weight, bias, x_bias)
+    run = _checked(x, residual, weight, bias, x_bias, eps, dropout_p, prenorm, out_dtype, rms)
+    return run(x, residual, weight, bias, x_bias)
 
 
-@planned
-def _plan(
+@per_signature
+def _checked(
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
@@ -58,8 +63,9 @@ def _plan(
     eps: float,
     dropout_p: float,
     prenorm: bool,
-    out_dtype: Any,
-) -> Callable[..., Any]:
+    out_dtype: torch.dtype | None,
+    rms: bool,
+) -> Callable[..., Result]:
     check_tensor("x", x)
     if x.dim() == 0 or x.shape[-1] == 0:
         raise ValueError(f"x must have a last dimension of at least 1, but has shape {tuple(x.shape)}")
@@ -70,33 +76,39 @@ def _plan(
     check_optional("x_bias", x_bias, (width,), x)
     eps, dropout_p = check_number("eps", eps, 0), check_number("dropout_p", dropout_p, 0, 1)
     check_flag("prenorm", prenorm)
+    check_flag("rms", rms)
     if out_dtype is None:
         out_dtype = sum_dtype(x, residual)
     elif out_dtype not in (*FLOATS[:3], x.dtype):
         raise TypeError(f"out_dtype must be float32, bfloat16, float16 or the dtype of x, not {out_dtype}")
 
     others = residual, weight, bias, x_bias
-    too_wide = x.is_cuda and width > MAX_GPU_WIDTH
-    obstacle = f"the GPU kernel takes rows up to {MAX_GPU_WIDTH} wide" if too_wide else None
-    backend = choose("add_layer_norm", x, obstacle, others)
+    backend = backend_for(x, x.is_cuda and width > MAX_GPU_WIDTH, *others)
     kernel = _reference if backend == "reference" else op.forward.route(x, *others)
     adds = x_bias is not None or residual is not None or dropout_p > 0
     store_sum = adds and (prenorm or needs_grad(x, *others))
-    shape, device = x.shape, x.device
+    shape, device, settings = x.shape, x.device, (dropout_p, eps, out_dtype, rms)
+    reshapes = len(shape) != 2
 
-    def on_rows(x: Tensor, residual: Any, weight: Any, bias: Any, x_bias: Any) -> Any:
+    def run(
+        x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, x_bias: Tensor | None
+    ) -> Result:
+        if reshapes:
+            x, residual = x.reshape(-1, width), None if residual is None else residual.reshape(-1, width)
         seed = draw_seed(dropout_p, device)
-        out = kernel(backend, store_sum, x, x_bias, residual, weight, bias, seed, dropout_p, eps, out_dtype)
-        return (out[0], out[1] if adds else x) if prenorm else out[0]
+        out, total, _ = kernel(backend, store_sum, x, x_bias, residual, weight, bias, seed, *settings)
+        if not prenorm:
+            return out.view(shape) if reshapes else out
+        total = total if adds else x
+        return (out.view(shape), total.view(shape)) if reshapes else (out, total)
 
-    def on_any_shape(x: Tensor, residual: Any, *parameters: Any) -> Any:
-        out = on_rows(
-            x.reshape(-1, width), None if residual is None else residual.reshape(-1, width), *parameters
-        )
-        return (out[0].view(shape), out[1].view(shape)) if prenorm else out.view(shape)
-
-    return on_rows if len(shape) == 2 else on_any_shape
+    return run
 
 
-def _reference(backend: str, store_sum: bool, *problem: Any) -> tuple[Tensor, Tensor]:
-    return reference.add_layer_norm(AddLayerNorm(*problem))
+def backend_for(x: Tensor, is_wide: bool, *others: Tensor | None) -> str:
+    obstacle = f"the GPU kernel takes rows up to {MAX_GPU_WIDTH} wide" if is_wide and x.is_cuda else None
+    return choose("add_layer_norm", x, obstacle, others)
+
+
+def _reference(backend: str, store_sum: bool, *fields: Argument) -> tuple[Tensor, Tensor, None]:
+    return *reference.add_layer_norm(AddLayerNorm(*fields)), None

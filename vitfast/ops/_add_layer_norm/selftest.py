@@ -13,3 +13,4 @@ def cases(device: torch.device) -> Iterator[Case]:
     yield from case("post-norm with dropout", add_layer_norm, device, shapes, dropout_p=0.1)
     shapes = {"x": (3, 5, 77), "residual": (3, 5, 77), "weight": (77,)}
     yield from case("pre-norm, ragged", add_layer_norm, device, shapes, prenorm=True)
+    yield from case("RMSNorm", add_layer_norm, device, shapes, rms=True)

@@ -1,11 +1,10 @@
-"""Plain PyTorch, in the place of a GPU kernel that has failed its proof."""
+"""The reference, in the place of a GPU kernel that has failed its check."""
 
 import torch
 from torch import Tensor
 
 from vitfast.ops._add_layer_norm import reference
-from vitfast.ops._add_layer_norm.problem import AddLayerNorm
-from vitfast.ops._dropout import drop
+from vitfast.ops._add_layer_norm.problem import AddLayerNorm, NormBackward
 
 
 def forward(problem: AddLayerNorm, out: Tensor, total: Tensor | None, stats: Tensor | None) -> None:
@@ -14,35 +13,12 @@ def forward(problem: AddLayerNorm, out: Tensor, total: Tensor | None, stats: Ten
     if total is not None:
         total.copy_(summed)
     if stats is not None:
-        stats.copy_(row_statistics(summed, problem.eps))
+        stats.copy_(reference.row_statistics(summed, problem.eps, problem.rms))
 
 
-def row_statistics(total: Tensor, eps: float) -> Tensor:
-    variance, mean = torch.var_mean(total.float(), dim=1, correction=0)
-    return torch.stack([mean, (variance + eps).rsqrt()], dim=1)
-
-
-def backward(
-    total: Tensor,
-    stats: Tensor,
-    weight: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    grad_out: Tensor,
-    grad_total: Tensor | None,
-    grad_x: Tensor,
-    grad_residual: Tensor | None,
-    grad_columns: Tensor,
-) -> None:
-    total, upstream, statistics = total.to(stats.dtype), grad_out.to(stats.dtype), stats.t().contiguous()
-    weight = total.new_ones(total.shape[1]) if weight is None else weight.to(stats.dtype)
-    grad, grad_weight, grad_bias = torch.ops.aten.native_layer_norm_backward(
-        upstream, total, weight.shape, *statistics[..., None], weight, weight, [True] * 3
-    )
-    grad = grad if grad_total is None else grad + grad_total
+def backward(problem: NormBackward, grad_x: Tensor, grad_residual: Tensor | None, columns: Tensor) -> None:
+    for_x, for_residual, for_x_bias, for_weight, for_bias = reference.gradients(problem)
+    grad_x.copy_(for_x)
     if grad_residual is not None:
-        grad_residual.copy_(grad)
-    if seed is not None:
-        grad = drop(grad, seed, dropout_p, torch.arange(len(grad), device=grad.device))
-    grad_x.copy_(grad)
-    grad_columns.copy_(torch.stack([grad_weight, grad_bias, grad.sum(0)]))
+        grad_residual.copy_(for_residual)
+    columns.copy_(torch.stack([for_weight, for_bias, for_x_bias]))

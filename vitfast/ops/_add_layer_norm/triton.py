@@ -5,64 +5,56 @@ import triton.language as tl
 from torch import Tensor
 
 from vitfast.ops import _library
-from vitfast.ops._add_layer_norm.problem import AddLayerNorm, sum_dtype
+from vitfast.ops._add_layer_norm.problem import AddLayerNorm, NormBackward, sum_dtype
 from vitfast.ops._add_layer_norm.triton_kernels import SUMMED, norm_backward, norm_forward, norm_sum_partials
 from vitfast.ops._dropout import keep_scale, threshold
+from vitfast.ops._signatures import remembered
 from vitfast.ops._triton import device
 from vitfast.ops._triton.sizes import ceil_div, contiguous, next_power_of_2, strided
-from vitfast.ops._triton.table import NormTiles, tiles_for
+from vitfast.ops._triton.table import tiles_for
 
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 _MOST_WARPS = 16  # beyond which a thread gets too few registers
 
 
-def forward(problem: AddLayerNorm, out: Tensor, total: Tensor | None, stats: Tensor) -> None:
-    x, x_bias, residual, weight, bias, seed, dropout_p, eps, _ = problem
+def forward(problem: AddLayerNorm, out: Tensor, total: Tensor | None, stats: Tensor | None) -> None:
+    x, x_bias, residual, weight, bias, seed, dropout_p, eps, _, rms = problem
     (count, width), gpu = x.shape, device.gpu_of(x.device)
-    columns, rows, warps = _shape(width, tiles_for("norm_forward", "any", gpu.architecture))
+    columns, rows, warps, _, _ = _tiling("norm_forward", width, gpu.architecture)
     gpu.launch(
         norm_forward,
         ceil_div(count, rows),
         *(strided(x), contiguous(x_bias), strided(residual), contiguous(weight), contiguous(bias), seed),
         *(out, total, stats, count, threshold(dropout_p), keep_scale(dropout_p), eps),
-        *(_DTYPES[sum_dtype(x, residual)], width, columns, rows),
+        *(_DTYPES[sum_dtype(x, residual)], rms, width, columns, rows),
         warps=warps,
     )
 
 
-def backward(
-    total: Tensor,
-    stats: Tensor,
-    weight: Tensor | None,
-    seed: Tensor | None,
-    dropout_p: float,
-    grad_out: Tensor,
-    grad_total: Tensor | None,
-    grad_x: Tensor,
-    grad_residual: Tensor | None,
-    grad_columns: Tensor,
-) -> None:
+def backward(problem: NormBackward, grad_x: Tensor, grad_residual: Tensor | None, sums: Tensor) -> None:
+    total, stats, weight, seed, dropout_p, grad_out, grad_total, rms = problem
     (count, width), gpu = total.shape, device.gpu_of(total.device)
-    tiles = tiles_for("norm_backward", "any", gpu.architecture)
-    columns, rows, warps = _shape(width, tiles)
-    stages = tiles.stages if columns <= tiles.elements else 1  # longer rows would not fit in shared memory
-    programs = min(ceil_div(count, rows), tiles.waves * gpu.multiprocessors)
+    columns, rows, warps, stages, waves = _tiling("norm_backward", width, gpu.architecture)
+    programs = min(ceil_div(count, rows), waves * gpu.multiprocessors)
     partials = _library.empty((programs, 3, width), stats)
     gpu.launch(
         norm_backward,
         programs,
         *(strided(total), stats, contiguous(weight), seed, strided(grad_out), strided(grad_total)),
         *(grad_x, grad_residual, partials, count, threshold(dropout_p), keep_scale(dropout_p)),
-        *(width, columns, rows, stages),
+        *(rms, width, columns, rows, stages),
         warps=warps,
     )
-    gpu.launch(
-        norm_sum_partials, ceil_div(3 * width, SUMMED.value), partials, grad_columns, programs, 3 * width
-    )
+    gpu.launch(norm_sum_partials, ceil_div(3 * width, SUMMED.value), partials, sums, programs, 3 * width)
 
 
-def _shape(width: int, tiles: NormTiles) -> tuple[int, int, int]:
-    """A tile's columns and rows, and its warps. A row longer than the table's tile gets more warps."""
-    columns = next_power_of_2(width)
+@remembered
+def _tiling(kernel: str, width: int, architecture: int) -> tuple[int, int, int, int, int]:
+    """A tile's columns and rows, its warps and stages, and backward's programs for each multiprocessor.
+
+    A row longer than the table's tile gets more warps, and one stage: more would not fit in shared memory.
+    """
+    tiles, columns = tiles_for(kernel, "any", architecture), next_power_of_2(width)
     rows = max(1, tiles.elements // max(columns, 128))
-    return columns, rows, min(_MOST_WARPS, tiles.warps * max(1, columns // tiles.elements))
+    warps = min(_MOST_WARPS, tiles.warps * max(1, columns // tiles.elements))
+    return columns, rows, warps, tiles.stages if columns <= tiles.elements else 1, tiles.waves

@@ -25,12 +25,13 @@ def norm_forward(
     Seed,  # (2)
     Out,  # (count, WIDTH)
     Total,  # (count, WIDTH), or None
-    Stats,  # (count, 2): the mean, and 1 / deviation
+    Stats,  # (count, 2): the mean, and 1 / deviation; or None
     count,
     threshold,  # dropout's
     keep_scale,
     eps,
     SUM: tl.constexpr,  # the dtype of the sum
+    RMS: tl.constexpr,  # the mean is taken to be zero
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -52,13 +53,17 @@ def norm_forward(
         tl.store(Total + rows * WIDTH + columns, rounded, valid)
 
     total = rounded.to(tl.float32)
-    mean = tl.div_rn(tl.sum(total, 1, keep_dims=True), WIDTH * 1.0)  # exact for a constant row
-    if SUM.is_fp32():  # only float32 is fine enough to show the rounding of a large mean
-        mean += _row_mean(tl.where(valid, total - mean, 0.0), WIDTH)
+    if RMS:
+        mean = tl.zeros([ROWS, 1], tl.float32)
+    else:
+        mean = tl.div_rn(tl.sum(total, 1, keep_dims=True), WIDTH * 1.0)  # exact for a constant row
+        if SUM.is_fp32():  # only float32 is fine enough to show the rounding of a large mean
+            mean += _row_mean(tl.where(valid, total - mean, 0.0), WIDTH)
     centred = tl.where(valid, total - mean, 0.0)
     inverse_deviation = tl.rsqrt(_row_mean(centred * centred, WIDTH) + eps)
-    tl.store(Stats + 2 * rows, mean, rows < count)
-    tl.store(Stats + 2 * rows + 1, inverse_deviation, rows < count)
+    if Stats is not None:
+        tl.store(Stats + 2 * rows, mean, rows < count)
+        tl.store(Stats + 2 * rows + 1, inverse_deviation, rows < count)
 
     out = centred * inverse_deviation
     if Weight is not None:
@@ -82,6 +87,7 @@ def norm_backward(
     count,
     threshold,  # dropout's
     keep_scale,
+    RMS: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -108,7 +114,10 @@ def norm_backward(
             weight, column_hashes = _column_terms(Weight, Seed, columns + (tile >> 31) * 16, WIDTH)
 
         grad = upstream * weight
-        grad -= tl.fma(normalised, _row_mean(grad * normalised, WIDTH), _row_mean(grad, WIDTH))
+        if RMS:
+            grad -= normalised * _row_mean(grad * normalised, WIDTH)
+        else:
+            grad -= tl.fma(normalised, _row_mean(grad * normalised, WIDTH), _row_mean(grad, WIDTH))
         grad *= inverse_deviation
         if grad_total is not None:
             grad += _load_rows(grad_total, rows, columns, valid)

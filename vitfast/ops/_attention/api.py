@@ -20,7 +20,7 @@ from vitfast.ops._checks import (
     needs_grad,
 )
 from vitfast.ops._dropout import draw_seed
-from vitfast.ops._plans import planned
+from vitfast.ops._signatures import per_signature
 
 MAX_GPU_HEAD_WIDTH = 128
 MAX_WINDOW = 2**30  # kernels add it to a position, in 32 bits
@@ -121,7 +121,7 @@ def attention_with_weights(
     return reference.attention_with_weights(problem, head_mask)
 
 
-@planned
+@per_signature
 def _plan_dense(
     q: Tensor,
     k: Tensor,
@@ -137,7 +137,7 @@ def _plan_dense(
     return _plan(q, k, v, mask, bias, (), _checked_settings(q, dropout_p, causal, scale, window))
 
 
-@planned
+@per_signature
 def _plan_packed(
     q: Tensor,
     k: Tensor,

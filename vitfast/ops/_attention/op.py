@@ -8,7 +8,7 @@ from torch import Tensor
 from vitfast.ops import _library
 from vitfast.ops._attention import reference
 from vitfast.ops._attention.problem import Attention, as_batch
-from vitfast.ops._proof import Sample, Trial, like
+from vitfast.ops._verification import Sample, Trial, like
 
 _PROBLEM = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? q_offsets, Tensor? k_offsets, Tensor? seed, "
@@ -91,6 +91,10 @@ def _miniature_backward(
     return [backend, _shrunk(grad_out, problem[0].shape[0 if out.dim() == 3 else 2]), *problem]
 
 
+def _head_width(backend: str, q_or_out: Tensor, *_: object) -> int:
+    return q_or_out.shape[-1]
+
+
 def _after_forward(backend: str, grad_out: Tensor, *fields: Any) -> list[Any]:
     if not forward.is_trusted(*(args := _with_offsets(backend, *fields))):
         raise RuntimeError("it needs the statistics of a forward kernel that has failed")
@@ -103,7 +107,9 @@ forward = _library.Op(
     _allocate_forward,
     _launch_forward,
     _allocate_result,
-    trial=Trial("attention", _miniature, _library.on_backend(_launch_forward, "stand_in"), _with_offsets),
+    trial=Trial(
+        "attention", _miniature, _library.on_backend(_launch_forward, "stand_in"), _with_offsets, _head_width
+    ),
 )
 backward = _library.Op(
     f"_attention_backward(str backend, Tensor out, Tensor stats, Tensor grad_out, {_PROBLEM})"
@@ -111,19 +117,23 @@ backward = _library.Op(
     _allocate_backward,
     _launch_backward,
     trial=Trial(
-        "attention", _miniature_backward, _library.on_backend(_launch_backward, "stand_in"), _after_forward
+        "attention",
+        _miniature_backward,
+        _library.on_backend(_launch_backward, "stand_in"),
+        _after_forward,
+        _head_width,
     ),
 )
 
 
 def run_forward(backend: str, problem: Attention, saves: bool) -> tuple[Tensor, Tensor | None]:
-    return forward._run(backend, *problem[:10])
+    return forward.run(backend, *problem[:10], saves=saves)
 
 
 def run_backward(
     backend: str, problem: Attention, out: Tensor, stats: Tensor, grad_out: Tensor
 ) -> tuple[Tensor, ...]:
-    return backward._run(backend, out, stats, grad_out, *problem[:10])
+    return backward.run(backend, out, stats, grad_out, *problem[:10])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

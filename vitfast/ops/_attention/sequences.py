@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from vitfast.ops import _library, _verdicts
+from vitfast.ops import _library
 from vitfast.ops._attention import op, reference, torch_kernels
 from vitfast.ops._attention.api import MAX_GPU_HEAD_WIDTH, attention, attention_packed
 from vitfast.ops._attention.problem import Attention
@@ -19,6 +19,7 @@ from vitfast.ops._dropout import draw_seed
 from vitfast.ops._forcing import requested
 from vitfast.ops._torch_state import transform
 from vitfast.ops._triton.table import beats_torch
+from vitfast.ops._verification import has_failed
 
 Saved = tuple[Tensor | None, ...]
 
@@ -148,10 +149,8 @@ def has_attend_backward(like: Tensor, head_width: int, sequences: Sequences, dro
 
 def attends_packed(like: Tensor, head_width: int, has_mask: bool, has_bias: bool, dropout_p: float) -> bool:
     """False where sequences should stay padded, for SDPA. Ask once for each call of a model."""
-    if like.is_cuda and not torch.compiler.is_compiling():
-        card = _verdicts.on_card(like.device)
-        if any(card.verdicts[variant][0] == "attention" and card.fault_of(variant) for variant in card.tried):
-            _failed.add(like.device)
+    if like.is_cuda and not torch.compiler.is_compiling() and has_failed("attention", like.device):
+        _failed.add(like.device)
     return requested() is not None or _has_kernel(like, head_width)
 
 

@@ -2,11 +2,9 @@
 
 import operator
 from collections.abc import Callable, Hashable
-from typing import Any
 
 from torch import Tensor
 
-from vitfast.ops import _replay
 from vitfast.ops._torch_state import is_eager
 
 _KEPT = "_vitfast_kept"
@@ -23,15 +21,9 @@ def shared_mask(mask: Tensor) -> Tensor:
 
 def once_for_mask(key: Hashable, make: Callable[..., Tensor], mask: Tensor, *others: Tensor | None) -> Tensor:
     """`make(mask, *others)`, which a shared mask keeps under `key` for the next call with those others."""
-    if _replay.is_recording():
-        make = _replay.replayed(make)
-
-    def find(mask: Any, *others: Tensor | None) -> Tensor:
-        if (kept := mask.__dict__.get(_KEPT)) is None:
-            return make(mask, *others)
-        made, made_from = kept.get(key, (None, ()))
-        if made is None or any(map(operator.is_not, others, made_from)):
-            made, _ = kept[key] = make(mask, *others), others
-        return made
-
-    return _replay.step(find, mask, *others)
+    if (kept := mask.__dict__.get(_KEPT)) is None:
+        return make(mask, *others)
+    made, made_from = kept.get(key, (None, ()))
+    if made is None or any(map(operator.is_not, others, made_from)):
+        made, _ = kept[key] = make(mask, *others), others
+    return made

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vitfast import _C
-from vitfast.ops._native import run_on_device
+from vitfast.ops._library import run_on_device
 
 
 def merge(out: Tensor, text: Tensor | None, image: Tensor | None, mask: Tensor) -> None:

@@ -11,7 +11,7 @@ from vitfast.ops import _library
 from vitfast.ops._backends import has_kernel
 from vitfast.ops._gradient_mask import reference
 from vitfast.ops._gradient_mask.bits import WORD_BITS
-from vitfast.ops._proof import Sample, Trial
+from vitfast.ops._verification import Sample, Trial
 
 
 def _native(name: str) -> Callable[..., Any]:

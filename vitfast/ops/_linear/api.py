@@ -14,7 +14,7 @@ from vitfast.ops._linear import op, reference
 from vitfast.ops._linear.layout import Operand
 from vitfast.ops._linear.packed import PackedWeight
 from vitfast.ops._linear.table import torch_is_faster
-from vitfast.ops._plans import planned
+from vitfast.ops._signatures import per_signature
 from vitfast.ops._torch_state import transform
 
 Plan = Callable[..., Tensor]  # of x, an Operand's fields, the bias and the residual
@@ -55,7 +55,7 @@ def model_linear(x: Tensor, weight: Any, bias: Tensor | None = None, activation:
     return linear(x, weight, bias, activation=activation)
 
 
-@planned
+@per_signature
 def _plan(
     x: Tensor, weight: Tensor, bias: Any, residual: Any, activation: Any, features: Any, depth: Any
 ) -> Plan:

@@ -10,7 +10,7 @@ from vitfast.ops._backends import choose
 from vitfast.ops._checks import FLOATS, check_number, check_tensor
 from vitfast.ops._nms import op
 from vitfast.ops._nms.conventions import CONVENTIONS
-from vitfast.ops._plans import planned
+from vitfast.ops._signatures import per_signature
 
 MAX_BOXES = 2**31 - 1
 _CLASS_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool, *FLOATS)
@@ -34,7 +34,7 @@ def nms(
         convention: "torchvision" suppresses at IoU > threshold, and gives exactly torchvision's CPU result.
             "legacy_cuda" adds 1 to each side; "legacy_cpu" does too, and suppresses at IoU >= threshold.
     """
-    return _plan(boxes, scores, None, iou_threshold, max_output, convention)(boxes, scores, None)
+    return _checked(boxes, scores, None, iou_threshold, max_output, convention)(boxes, scores, None)
 
 
 def batched_nms(
@@ -60,7 +60,7 @@ def batched_nms(
     check_tensor("idxs", idxs, boxes.shape[:1], _CLASS_DTYPES, boxes.device)
     # Only equality matters, so a float stands for its bits. Adding zero makes -0 and 0 the same.
     classes = (idxs.double() + 0.0).view(torch.int64) if idxs.is_floating_point() else idxs.long()
-    return _plan(boxes, scores, classes, iou_threshold, max_output, convention)(boxes, scores, classes)
+    return _checked(boxes, scores, classes, iou_threshold, max_output, convention)(boxes, scores, classes)
 
 
 def nms_padded(
@@ -121,8 +121,8 @@ def multiclass_nms(
     )
 
 
-@planned
-def _plan(
+@per_signature
+def _checked(
     boxes: Tensor,
     scores: Tensor,
     classes: Tensor | None,

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from vitfast import _C
-from vitfast.ops._native import run_on_device
+from vitfast.ops._library import run_on_device
 from vitfast.ops._nms.conventions import OverlapRule
 
 

@@ -1,13 +1,11 @@
 """NMS as torch ops. The reference runs inside them too, because its loop could not be traced."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from vitfast.ops import _library
 from vitfast.ops._nms.conventions import OverlapRule, overlap_rule
-from vitfast.ops._proof import Sample, Trial
+from vitfast.ops._verification import Sample, Trial
 
 
 def _widened(boxes: Tensor, iou_threshold: float, convention: str) -> tuple[Tensor, OverlapRule]:
@@ -15,7 +13,7 @@ def _widened(boxes: Tensor, iou_threshold: float, convention: str) -> tuple[Tens
     return boxes if wide else boxes.float(), overlap_rule(iou_threshold, convention, wide)
 
 
-def _allocate_select(backend: str, quota: int, boxes: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _allocate_select(backend: str, quota: int, boxes: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     batch = boxes.shape[:-2]
     return _library.empty((*batch, quota), boxes, torch.int64), _library.empty(batch, boxes, torch.int64)
 
@@ -35,7 +33,7 @@ def _launch_select(
     _library.kernels(__package__, backend).select(*outputs, boxes, scores, valid, classes, rule)
 
 
-def _allocate_mark(backend: str, boxes: Tensor, scores: Tensor, *_: Any) -> Tensor:
+def _allocate_mark(backend: str, boxes: Tensor, scores: Tensor, *_: object) -> Tensor:
     return _library.empty(scores.shape, scores, torch.bool)
 
 
@@ -55,19 +53,19 @@ def _launch_mark(
     _library.kernels(__package__, backend).mark(survived.t(), boxes, scores.t(), valid, rule)
 
 
-def _miniature_select(backend: str, *_: Any) -> list[Any]:
+def _miniature_select(backend: str, *_: object) -> list[object]:
     """More boxes than are sorted, or compared, at once."""
     boxes, scores = Sample((2100, 4), torch.float32, (4, 1)), Sample((2100,), torch.float32)
     return [backend, 60, boxes, scores, Sample((2100,), torch.bool), None, 0.0213, "torchvision"]
 
 
-def _miniature_mark(backend: str, boxes: Tensor, *_: Any) -> list[Any]:
+def _miniature_mark(backend: str, boxes: Tensor, *_: object) -> list[object]:
     shape, strides = ((70, 4), (4, 1)) if boxes.dim() == 2 else ((70, 2, 4), (8, 4, 1))
     scores = Sample((70, 2), torch.float32, (2, 1))
     return [backend, Sample(shape, torch.float32, strides), scores, None, 0.1013, "torchvision"]
 
 
-def _with_proper_boxes(*args: Any) -> tuple[Any, ...]:
+def _with_proper_boxes(*args: object) -> tuple[object, ...]:
     boxes = next(arg for arg in args if isinstance(arg, Tensor))
     boxes.mul_(8).round_()  # whole numbers, on which every precision agrees
     boxes[..., 2:] = boxes[..., :2] + boxes[..., 2:].abs() + 1

@@ -1,14 +1,13 @@
 """Patch embedding."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
 from vitfast.ops._backends import choose
 from vitfast.ops._checks import autocast, check_operand, check_optional, needs_cast
 from vitfast.ops._patch_embed import op, reference
-from vitfast.ops._plans import planned
+from vitfast.ops._signatures import per_signature
 
 
 def patch_embed(
@@ -30,11 +29,11 @@ def patch_embed(
     Returns:
         (B,tokens,D), patches in row-major order.
     """
-    return _plan(images, weight, bias, cls_token, pos_embed)(images, weight, bias, cls_token, pos_embed)
+    return _checked(images, weight, bias, cls_token, pos_embed)(images, weight, bias, cls_token, pos_embed)
 
 
-@planned
-def _plan(
+@per_signature
+def _checked(
     images: Tensor, weight: Tensor, bias: Tensor | None, cls_token: Tensor | None, pos_embed: Tensor | None
 ) -> Callable[..., Tensor]:
     check_operand("images", images, ("batch", "channels", "height", "width"))
@@ -57,7 +56,7 @@ def _plan(
     backend = choose("patch_embed", images, None, others)
     kernel, casts = op.forward.route(images, *others), needs_cast(images, weight)
 
-    def run(images: Tensor, weight: Tensor, *addends: Any) -> Tensor:
+    def run(images: Tensor, weight: Tensor, *addends: Tensor | None) -> Tensor:
         if casts:
             images, weight = autocast(images), autocast(weight)
         if backend == "reference":

@@ -1,14 +1,14 @@
 """Patch embedding's kernels as torch ops."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from vitfast.ops import _library, _replay
+from vitfast.ops import _library
+from vitfast.ops._library import Argument, Context
 from vitfast.ops._patch_embed import reference
-from vitfast.ops._proof import Sample, Trial, like
+from vitfast.ops._verification import Sample, Trial, like
 
 
 def token_count(images: Tensor, weight: Tensor, cls_token: Tensor | None) -> int:
@@ -32,7 +32,7 @@ def _allocate_forward(
     )
 
 
-def _launch_forward(out: Tensor, backend: str, *inputs: Any) -> None:
+def _launch_forward(out: Tensor, backend: str, *inputs: Tensor | None) -> None:
     _library.kernels(__package__, backend).forward(*inputs, out)
 
 
@@ -56,7 +56,7 @@ def _launch_backward(
 ) -> None:
     grad_images, grad_weight = grads
     if images.shape[2] % weight.shape[2] or images.shape[3] % weight.shape[3]:
-        _replay.step(Tensor.zero_, grad_images)  # no patch covers the last pixels
+        grad_images.zero_()  # no patch covers the last pixels
     _library.kernels(__package__, backend).backward(
         images, weight, grad_patches, grad_images if for_images else None, grad_weight if for_weight else None
     )
@@ -67,7 +67,7 @@ def _shrunk(images: Tensor, weight: Tensor) -> Sample | None:
     return like(images, 2, images.shape[1], 2 * weight.shape[2], 3 * weight.shape[3])
 
 
-def _miniature(backend: str, images: Tensor, weight: Tensor, *addends: Any) -> list[Any]:
+def _miniature(backend: str, images: Tensor, weight: Tensor, *addends: Tensor | None) -> list[object]:
     bias, cls_token, pos_embed = addends
     positions = like(pos_embed, 1, 6 + (cls_token is not None), len(weight))
     return [backend, _shrunk(images, weight), like(weight), like(bias), like(cls_token), positions]
@@ -75,8 +75,12 @@ def _miniature(backend: str, images: Tensor, weight: Tensor, *addends: Any) -> l
 
 def _miniature_backward(
     backend: str, images: Tensor, weight: Tensor, grad: Tensor, *wanted: bool
-) -> list[Any]:
+) -> list[object]:
     return [backend, _shrunk(images, weight), like(weight), like(grad, 2, 6, len(weight)), *wanted]
+
+
+def _weight_shape(backend: str, images: Tensor, weight: Tensor, *_: Argument) -> torch.Size:
+    return weight.shape
 
 
 forward = _library.Op(
@@ -84,24 +88,31 @@ forward = _library.Op(
     "Tensor? pos_embed) -> Tensor",
     _allocate_forward,
     _launch_forward,
-    trial=Trial("patch_embed", _miniature, _library.on_backend(_launch_forward, "stand_in")),
+    trial=Trial(
+        "patch_embed", _miniature, _library.on_backend(_launch_forward, "stand_in"), fixed_sizes=_weight_shape
+    ),
 )
 backward = _library.Op(
     "_patch_embed_backward(str backend, Tensor images, Tensor weight, Tensor grad_patches, bool for_images, "
     "bool for_weight) -> (Tensor, Tensor)",
     _allocate_backward,
     _launch_backward,
-    trial=Trial("patch_embed", _miniature_backward, _library.on_backend(_launch_backward, "stand_in")),
+    trial=Trial(
+        "patch_embed",
+        _miniature_backward,
+        _library.on_backend(_launch_backward, "stand_in"),
+        fixed_sizes=_weight_shape,
+    ),
 )
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Context, inputs: tuple[Argument, ...], output: Tensor) -> None:
     ctx.backend, images, weight, _, cls_token, _ = inputs
     ctx.first_patch = int(cls_token is not None)
     ctx.save_for_backward(images, weight)
 
 
-def _gradients(ctx: Any, grad_out: Tensor, by_reference: bool = False) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Context, grad_out: Tensor, by_reference: bool = False) -> tuple[Tensor | None, ...]:
     _, for_images, for_weight, *for_addends = wanted = ctx.needs_input_grad[:6]
     grads: list[Tensor | None] = [None] * 6
     grad_patches = grad_out[:, ctx.first_patch :]

@@ -1,7 +1,6 @@
-"""The reference, in the place of a GPU kernel that has failed its proof."""
+"""The reference, in the place of a GPU kernel that has failed its check."""
 
 import functools
-from typing import Any
 
 from torch import Tensor
 
@@ -9,9 +8,15 @@ from vitfast.ops import _library
 from vitfast.ops._patch_embed import reference
 
 
-def forward(*tensors: Any) -> None:
-    *inputs, out = tensors
-    out.copy_(reference.patch_embed(*inputs))
+def forward(
+    images: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    cls_token: Tensor | None,
+    pos_embed: Tensor | None,
+    out: Tensor,
+) -> None:
+    out.copy_(reference.patch_embed(images, weight, bias, cls_token, pos_embed))
 
 
 def backward(images: Tensor, weight: Tensor, grad_patches: Tensor, *grads: Tensor | None) -> None:

@@ -1,11 +1,10 @@
 """Patch embedding on the GPU: launches the kernels of triton_kernels.py."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from triton.runtime import JITFunction
 
-from vitfast.ops import _library, _replay
+from vitfast.ops import _library
 from vitfast.ops._patch_embed.triton_kernels import Shape, patch_forward, patch_grad_images, patch_grad_weight
 from vitfast.ops._triton import device
 from vitfast.ops._triton.sizes import ceil_div, contiguous, strided
@@ -66,7 +65,7 @@ def _backward_weight(images: Tensor, grad: Tensor, grad_weight: Tensor) -> None:
     partials = _library.empty((parts, *grad_weight.permute(order).shape), grad, torch.float32)
     arguments = strided(images), strided(grad), partials, share, count, patches
     _launch(patch_grad_weight, parts * tile_count, images, weight_shape, tiles, *arguments)
-    _replay.step(lambda parts, out: out.permute(order).copy_(parts.sum(0)), partials, grad_weight)
+    grad_weight.permute(order).copy_(partials.sum(0))
 
 
 def _has_channels_inside(images: Tensor) -> bool:
@@ -82,12 +81,17 @@ def _folded_shape(shape: torch.Size) -> torch.Size:
     return torch.Size((shape[0], 1, shape[2], shape[3] * shape[1]))
 
 
-def _tiles(kernel: Any, operand: Tensor) -> ProductTiles:
+def _tiles(kernel: JITFunction, operand: Tensor) -> ProductTiles:
     return tiles_for(kernel.__name__, operands_of(operand.dtype), device.gpu_of(operand.device).architecture)
 
 
 def _launch(
-    kernel: Any, programs: int, images: Tensor, weight_shape: torch.Size, tiles: ProductTiles, *arguments: Any
+    kernel: JITFunction,
+    programs: int,
+    images: Tensor,
+    weight_shape: torch.Size,
+    tiles: ProductTiles,
+    *arguments: object,
 ) -> None:
     features, channels, height, width = weight_shape
     shape = Shape(features, channels * height * width, height, width, precision_of(images.dtype))

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import shutil
+import threading
 from contextlib import nullcontext
 
 import pytest
@@ -11,7 +13,7 @@ import vitfast
 from tests.support.interpreter import interpreting
 from tests.support.targets import TRITON_TARGET
 from vitfast import ops
-from vitfast.ops import _backends, _plans, _proof, _verdicts
+from vitfast.ops import _backends, _signatures, _verification
 from vitfast.ops._accuracy import check_against_reference
 from vitfast.ops._attention import triton as attention_kernels
 from vitfast.ops._selftest import _CASES
@@ -23,12 +25,12 @@ pytestmark = pytest.mark.parametrize("target", [TRITON_TARGET])
 def card(target, monkeypatch, tmp_path):
     monkeypatch.delenv("VITFAST_VERIFY")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(_verdicts, "_card", functools.cache(_verdicts.Card))
+    monkeypatch.setattr(_verification, "_card", functools.cache(_verification.Card))
     if target.interpreted:
         for op in ("attention", "patch_embed", "add_layer_norm"):
             monkeypatch.setitem(_backends.KERNELS[op], "cpu", "triton")
     with interpreting() if target.interpreted else nullcontext():
-        yield lambda: _verdicts.on_card(torch.device(target.device))
+        yield lambda: _verification.on_card(torch.device(target.device))
 
 
 def call(name, target):
@@ -73,11 +75,10 @@ NAMES = ["attention", "packed", "patch_embed", "add_layer_norm"]
 def test_a_right_kernel_passes_once_and_leaves_the_random_state(target, card, monkeypatch, name):
     op, arguments = call(name, target)
     check_against_reference(op, **arguments)  # whose dropout masks would differ if the check drew a number
-    assert [fault for _, fault in card().verdicts.values()] == ["", ""]
+    assert [verdict.fault for verdict in card().verdicts.values()] == ["", ""]
 
-    _plans.forget_plans()
-    _verdicts._card.cache_clear()  # as in a new process
-    monkeypatch.setattr(_proof, "_fault", None)
+    as_a_new_process()
+    monkeypatch.setattr(_verification, "_fault", None)
     check_against_reference(op, **arguments)
 
 
@@ -115,9 +116,90 @@ def test_no_check_when_turned_off_or_capturing(target, card, monkeypatch, switch
         if switch == "environment":
             patch.setenv("VITFAST_VERIFY", "0")
         else:
-            patch.setattr(_proof, "is_capturing", lambda: True)
+            patch.setattr(_verification, "is_capturing", lambda: True)
         assert ops.attention(q, q, q).isinf().all()
     assert not card().verdicts
+
+
+def as_a_new_process():
+    _signatures.forget()
+    _verification._card.cache_clear()
+
+
+def normalise(target, rows=3):
+    return ops.add_layer_norm(target.randn(rows, 20, grad=False), None, None)
+
+
+def test_a_new_number_of_tokens_needs_no_new_verdict(target, card, monkeypatch):
+    normalise(target)
+    monkeypatch.setattr(_verification.Card, "fault_of", None)
+    normalise(target, rows=11)
+    with pytest.raises(TypeError, match="not callable"):
+        ops.add_layer_norm(target.randn(3, 24, grad=False), None, None)
+
+
+def test_a_kernel_that_ends_its_process_is_not_tried_again(target, card, monkeypatch, tmp_path):
+    """The verdicts are put back as they were during the first launch."""
+    launches, then = [], tmp_path / "then"
+    spoil(monkeypatch, "add_layer_norm", "forward", launches.append)
+    spoil(
+        monkeypatch,
+        "add_layer_norm",
+        "forward",
+        lambda _: launches[1:] or shutil.copytree(card().folder, then),
+    )
+    normalise(target)
+    shutil.copytree(then, card().folder, dirs_exist_ok=True)
+    as_a_new_process()
+    with pytest.warns(vitfast.FallbackWarning, match=f"ended while trying it; delete {card().folder}"):
+        normalise(target)
+    assert len(launches) == 2
+    assert _verification.has_failed("add_layer_norm", torch.device(target.device))
+
+
+def test_a_kernel_that_breaks_the_context_is_not_tried_again(target, card, monkeypatch):
+    launches = []
+
+    def wait(device):
+        if launches:
+            raise RuntimeError("an illegal memory access was encountered")
+
+    spoil(monkeypatch, "add_layer_norm", "forward", launches.append)
+    monkeypatch.setattr(_verification, "_wait_for", wait)
+    with pytest.raises(RuntimeError, match="Start the program again"):
+        normalise(target)
+    as_a_new_process()
+    with pytest.warns(vitfast.FallbackWarning, match="broke the CUDA context: an illegal memory access"):
+        normalise(target)
+    assert len(launches) == 1
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError, FileNotFoundError])
+def test_a_passing_trouble_does_not_condemn_a_kernel(target, card, monkeypatch, error):
+    def trouble(args):
+        raise error
+
+    outcome = pytest.warns(vitfast.FallbackWarning) if error is FileNotFoundError else pytest.raises(error)
+    with monkeypatch.context() as patch:
+        spoil(patch, "add_layer_norm", "forward", trouble)
+        with outcome:
+            normalise(target)
+    as_a_new_process()
+    normalise(target)
+    assert [verdict.fault for verdict in card().verdicts.values()] == [""]
+
+
+def test_another_rank_waits_for_a_check_that_is_under_way(target):
+    device, faults = torch.device(target.device), []
+    trial = _verification.Trial("nms", lambda: [], lambda outputs: None)
+
+    def ask(run):
+        faults.append(_verification.Card("a card").fault_of("nms", trial, run, (), device))
+
+    other = threading.Thread(target=ask, args=[None])
+    ask(lambda: other.start() or other.join(0.2))
+    other.join()
+    assert faults == ["", ""]
 
 
 @pytest.mark.gpu
@@ -125,5 +207,5 @@ def test_no_check_when_turned_off_or_capturing(target, card, monkeypatch, switch
 def test_no_false_alarm(target, card, op):
     for _, check in _CASES[op](torch.device("cuda")):
         check()
-    assert f"{op}" in {owner for owner, _ in card().verdicts.values()}
+    assert f"{op}" in {verdict.op for verdict in card().verdicts.values()}
     assert "passed their check" in ops.explain(op, "cuda")[1]

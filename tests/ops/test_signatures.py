@@ -1,4 +1,4 @@
-"""A kept plan serves only the calls that it is right for."""
+"""What is kept for a signature serves only the calls that it is right for."""
 
 import pytest
 import torch
@@ -6,16 +6,15 @@ import torch
 import vitfast
 from tests.support.calls import ALL, DIFFERENTIABLE, call
 from vitfast import ops
-from vitfast.ops import _plans
+from vitfast.ops import _signatures
 
 
 def test_arguments_are_examined_once_for_each_signature():
     seen = []
-    plan = _plans.planned(lambda *arguments: seen.append(arguments) or len(seen))
+    plan = _signatures.per_signature(lambda *arguments: seen.append(arguments) or len(seen))
     x, y = torch.zeros(2, 4, 8)
     different = [
         (x, y),
-        (x, x),
         (x, None),
         (x, y.t()),
         (x, y[:2]),
@@ -33,11 +32,21 @@ def test_arguments_are_examined_once_for_each_signature():
             different.append(state)
 
 
-def test_the_number_of_plans_is_bounded():
-    plan = _plans.planned(lambda number: number)
-    for number in range(3 * _plans.MOST_PLANS):
-        plan(number)
-    assert len(_plans._tables[-1]) <= _plans.MOST_PLANS
+def test_a_variant_leaves_out_the_number_of_tokens():
+    def variant(rows, width=32, dtype=torch.float32, start=0):
+        return _signatures.variant(torch.zeros(rows, width, dtype=dtype)[:, start:], rows + 1)
+
+    assert variant(5) == variant(6) == variant(100, 64)
+    others = variant(1), variant(15), variant(5, 33), variant(5, dtype=torch.half), variant(5, start=1)
+    assert len({variant(5), *others}) == 6
+
+
+def test_a_cache_is_bounded():
+    seen = []
+    check = _signatures.per_signature(lambda number: seen.append(number) or True)
+    for number in (*range(_signatures.MOST_ENTRIES + 1), 0):
+        check(number)
+    assert seen.count(0) == 2
 
 
 @pytest.mark.parametrize("name", ALL)
