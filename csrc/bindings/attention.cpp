@@ -1,8 +1,9 @@
 #include "cpu/kernels/attention.h"
 
+#include <pybind11/stl.h>
+
 #include <algorithm>
 
-#include "bindings/row_stats.h"
 #include "bindings/tensor_caster.h"
 
 namespace py = pybind11;
@@ -21,49 +22,61 @@ void check_offsets(View offsets, int64_t tokens, int64_t longest) {
   const int32_t *first = offsets.as<int32_t>(), *end = first + offsets.size[0];
   const auto is_bad = [&](int64_t start, int64_t next) { return next < start || next - start > longest; };
   if (*first != 0 || end[-1] != tokens || std::adjacent_find(first, end, is_bad) != end) {
-    throw py::value_error("the offsets do not fit the tokens or the mask");
+    throw py::value_error("the offsets do not fit the tokens, the mask or the bias");
   }
 }
 
-Attention attention_of(View q, View k, View v, View mask, View q_offsets, View k_offsets, Dropout dropout,
-                       bool causal, float scale, View out, View stats) {
-  q = as_batch(q), k = as_batch(k);
-  const int64_t full[] = {q_offsets ? q_offsets.size[0] - 1 : q.size[0], q.size[1], q.size[2], k.size[2]};
+// The fields of `Attention` in vitfast/ops/_attention/problem.py, and then its results.
+Attention attention_of(const py::tuple& fields, View out, View stats) {
+  if (fields.size() != 12) throw py::value_error("an attention problem has 12 fields");
+  const auto view = [&](int index) { return fields[index].cast<View>(); };
+  Attention problem{.q = as_batch(view(0)),
+                    .k = as_batch(view(1)),
+                    .v = as_batch(view(2)),
+                    .out = as_batch(out),
+                    .stats = stats,
+                    .mask = view(3),
+                    .q_offsets = view(4),
+                    .k_offsets = view(5),
+                    .dropout = dropout_of(view(6), fields[7].cast<double>()),
+                    .causal = fields[8].cast<bool>(),
+                    .scale = fields[9].cast<float>(),
+                    .window = fields[10].cast<std::optional<int64_t>>(),
+                    .bias = view(11)};
+  View &q = problem.q, &mask = problem.mask;
+  const int64_t sequences = problem.q_offsets ? problem.q_offsets.size[0] - 1 : q.size[0];
+  const int64_t full[] = {sequences, q.size[1], q.size[2], problem.k.size[2]};
   for (int i = 0; i < mask.dims; ++i) {
     if (mask.size[i] == 1) mask.size[i] = full[i], mask.stride[i] = 0;
   }
-  if (q_offsets) {
-    check_offsets(q_offsets, full[2], mask ? mask.size[2] : full[2]);
-    check_offsets(k_offsets, full[3], mask ? mask.size[3] : full[3]);
+  for (const auto& [offsets, dim] : {std::pair{&problem.q_offsets, 2}, std::pair{&problem.k_offsets, 3}}) {
+    const auto covered = [&, dim = dim](const View& terms) { return terms ? terms.size[dim] : full[dim]; };
+    if (*offsets) check_offsets(*offsets, full[dim], std::min(covered(mask), covered(problem.bias)));
   }
-  return {q, k, as_batch(v), as_batch(out), stats, mask, q_offsets, k_offsets, dropout, causal, scale};
+  return problem;
 }
 
 }  // namespace
 
 void bind_attention(py::module_& module) {
-  module.def(
-      "attention_forward",
-      [](View q, View k, View v, View mask, View q_offsets, View k_offsets, View seed, double dropout_p,
-         bool causal, float scale, View out, View stats, int threads) {
-        Attention problem = attention_of(q, k, v, mask, q_offsets, k_offsets, dropout_of(seed, dropout_p),
-                                         causal, scale, out, stats);
-        const auto memory =
-            stand_in(problem.stats, problem.q.size[0] * problem.q.size[1] * problem.q.size[2]);
-        dispatch([&]<Isa isa> { attention_forward<isa>(problem, threads); });
-      },
-      WithoutGil());
-  module.def(
-      "attention_backward",
-      [](View q, View k, View v, View mask, View q_offsets, View k_offsets, View seed, double dropout_p,
-         bool causal, float scale, View out, View stats, View grad_out, View grad_q, View grad_k, View grad_v,
-         int threads) {
-        const Attention problem = attention_of(q, k, v, mask, q_offsets, k_offsets,
-                                               dropout_of(seed, dropout_p), causal, scale, out, stats);
-        const AttentionGrads grads{as_batch(grad_out), as_batch(grad_q), as_batch(grad_k), as_batch(grad_v)};
-        dispatch([&]<Isa isa> { attention_backward<isa>(problem, grads, threads); });
-      },
-      WithoutGil());
+  module.def("attention_forward", [](const py::tuple& fields, View out, View stats, int threads) {
+    const Attention problem = attention_of(fields, out, stats);
+    const py::gil_scoped_release without_gil;
+    dispatch([&]<Isa isa> { attention_forward<isa>(problem, threads); });
+  });
+  module.def("attention_backward", [](const py::tuple& fields, View out, View stats, View grad_out, View grad_q,
+                                      View grad_k, View grad_v, int threads) {
+    const Attention problem = attention_of(fields, out, stats);
+    const AttentionGrads grads{as_batch(grad_out), as_batch(grad_q), as_batch(grad_k), as_batch(grad_v)};
+    const py::gil_scoped_release without_gil;
+    dispatch([&]<Isa isa> { attention_backward<isa>(problem, grads, threads); });
+  });
+  module.def("attention_bias_backward",
+             [](const py::tuple& fields, View out, View stats, View grad_out, View grad_bias, int threads) {
+               const Attention problem = attention_of(fields, out, stats);
+               const py::gil_scoped_release without_gil;
+               dispatch([&]<Isa isa> { attention_bias_backward<isa>(problem, as_batch(grad_out), grad_bias, threads); });
+             });
 }
 
 }  // namespace vitfast

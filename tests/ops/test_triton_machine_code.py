@@ -36,6 +36,11 @@ def packed(shape=(20, 2, 64), offsets=(0, 5, 20), mask=None, **options):
     backward(ops.attention_packed(q, q, q, torch.tensor(offsets), attn_mask=mask, **options))
 
 
+def grouped(**options):
+    q, k = (tensor(2, 197, heads, 64).transpose(1, 2) for heads in (4, 2))
+    backward(ops.attention(q, k, k, **options))
+
+
 def patch_embed(images=(2, 3, 224, 224), patch=16, features=768, dtype=BF16):
     tokens = 1 + (images[2] // patch) * (images[3] // patch)
     shapes = images, (features, images[1], patch, patch), (features,), (1, 1, features), (1, tokens, features)
@@ -60,6 +65,11 @@ LAUNCHES = {
     "packed with a full mask": (partial(packed, mask=FULL_MASK, dropout_p=0.1), [90]),
     "mask for each query": (partial(attention, mask=BIAS.bool(), dropout_p=0.1), [80, 90, 100]),
     "bias": (partial(attention, mask=BIAS), [90]),
+    "window and groups": (partial(grouped, window=64), [90]),
+    "packed with a learned bias": (
+        partial(packed, bias=BIAS.clone().requires_grad_(), dropout_p=0.1),
+        [80, 90],
+    ),
     "wide heads": (partial(attention, (2, 197, 2, 128), F16, is_causal=True), [80, 90]),
     "patch_embed": (patch_embed, [80, 90, 100]),
     "add_layer_norm": (add_layer_norm, [80, 90, 100]),
@@ -140,10 +150,11 @@ def test_float32_uses_tensor_cores(op, precision, default_precision):
     [
         partial(attention, (1, 1, 1, 1), mask=torch.zeros(1, 1, 1, 1), dropout_p=0.1, is_causal=True),
         partial(packed, (1, 1, 1), (0, 1), torch.ones(1, 1, 1, 1, dtype=torch.bool), scale=-1),
+        partial(attention, (1, 1, 1, 1), mask=torch.zeros(1, 1, 1, 1), bias=tensor(1, 1, 1, 1), window=1),
         partial(patch_embed, (1, 1, 1, 1), 1, 1),
         partial(add_layer_norm, 1, 1),
     ],
-    ids=["attention", "packed", "patch_embed", "add_layer_norm"],
+    ids=["attention", "packed", "bias", "patch_embed", "add_layer_norm"],
 )
 def test_sizes_of_one_compile(launch):
     """Triton turns an argument of 1 into a constant, which the interpreter does not."""

@@ -1,9 +1,10 @@
 // Flash-style attention. A task is one head; it walks blocks of queries, and for each the tiles of keys
 // (attention_tiles.h). Results with a row per query are accumulated transposed, width x kQueryBlock.
-// Forward keeps a running softmax. Backward recomputes each tile from the saved row statistics, and one
-// thread owns a head's dK and dV, so there are no atomics and results do not depend on the thread count.
-#include "cpu/kernels/attention_tiles.h"
+// Forward keeps a running softmax. Backward recomputes each tile from the saved row statistics. Each gradient
+// has one writer, which adds in one order, so there are no atomics and results do not depend on the threads.
 #include "cpu/engine/parallel.h"
+#include "cpu/kernels/attention_few.h"
+#include "cpu/kernels/attention_tiles.h"
 
 namespace vitfast::VITFAST_ISA {
 namespace {
@@ -46,7 +47,7 @@ class Forward : AttentionTiles<Format> {
     Into into = Into::overwrite;
     std::fill_n(largest_, kQueryBlock, -INFINITY);
     std::fill_n(total_, kQueryBlock, 0.0f);
-    this->for_each_tile(first, queries, [&](int64_t first_key, int64_t keys) {
+    this->for_each_tile(first, queries, {0, this->visible_}, [&](int64_t first_key, int64_t keys) {
       for (int64_t lane = 0; lane < queries; lane += kLanes) {
         const Floats decay = softmax(first, lane, first_key, keys);
         if (into == Into::accumulate) rescale(lane, decay);
@@ -126,52 +127,104 @@ class Backward : AttentionTiles<Format> {
         v_words_(word_scratch<Format>(capacity, width_)),
         tile_words_(word_scratch<Format>(kKeyTile, kQueryBlock)) {}
 
-  void operator()(int64_t task, int64_t upcoming) {
-    this->gather_keys(head_at(problem_, task));
-    this->prefetch_head(head_at(problem_, upcoming));
+  // A part of a head gives the gradients of some blocks of queries, and of a run of keys. Where there are
+  // several parts, two of them compute most tiles' scores, which is cheaper than to add up their results.
+  void run(const Head& head, Share part, const Head& upcoming) {
+    this->gather_keys(head);
+    this->prefetch_head(upcoming);
     const Matrix k = Format::pair_rows(this->k_, visible_, width_, k_words_);
     const Matrix v = Format::pair_columns(this->v_, visible_, width_, v_words_);
-    fill(grad_k_, visible_, width_);
-    fill(grad_v_, visible_, width_);
-    for (int64_t first = 0; first < head_.queries; first += kQueryBlock) {
+    const Range steps = part.of(ceil_div(visible_, kKeyStep));
+    const Range own{std::min(steps.begin * kKeyStep, visible_), std::min(steps.end * kKeyStep, visible_)};
+    fill(grad_k_.from(own.begin), own.size(), width_);
+    fill(grad_v_.from(own.begin), own.size(), width_);
+    for (int64_t first = 0; first < head.queries; first += kQueryBlock) {
       for (const View* tensor : {&problem_.out, &grads_.out, &problem_.q}) {
         this->prefetch_block(*tensor, first + kQueryBlock);
       }
       this->prefetch_block(grads_.q, first);
-      differentiate(k, v, first, std::min(kQueryBlock, head_.queries - first));
+      differentiate(k, v, first, own, first / kQueryBlock % part.count == part.index);
     }
 
+    scale(grad_k_.from(own.begin), own.size(), width_);
+    for (int64_t slot = own.begin; slot < own.end; ++slot) {
+      write(grad_k_[slot], width_, head.key_row(grads_.k, this->positions_[slot]));
+      write(grad_v_[slot], width_, head.key_row(grads_.v, this->positions_[slot]));
+    }
     fill(row_, 1, width_);  // the gradient of a hidden key
-    for (int64_t key = 0, slot = 0; key < head_.keys; ++key) {
-      const bool visible = slot < visible_ && this->positions_[slot] == key;
-      write(visible ? grad_k_[slot] : row_[0], width_, head_.key_row(grads_.k, key));
-      write(visible ? grad_v_[slot] : row_[0], width_, head_.key_row(grads_.v, key));
-      slot += visible;
+    for (int64_t key = 0, slot = 0; part.index == 0 && key < head.keys; ++key) {
+      if (slot < visible_ && this->positions_[slot] == key) {
+        ++slot;
+      } else {
+        for (const View* grad : {&grads_.k, &grads_.v}) write(row_[0], width_, head.key_row(*grad, key));
+      }
+    }
+  }
+
+  // Adds a head's gradient of the scores to `sums`, in the rows of a part's blocks of queries.
+  void add_to_bias(const Head& head, Share part, Matrix sums) {
+    if (part.index * kQueryBlock >= head.queries) return;
+    this->gather_keys(head);
+    const Matrix v = Format::pair_columns(this->v_, visible_, width_, v_words_);
+    for (int64_t first = part.index * kQueryBlock; first < head.queries; first += part.count * kQueryBlock) {
+      const int64_t queries = gather_queries(first);
+      this->for_each_tile(first, queries, {0, visible_}, [&](int64_t first_key, int64_t keys) {
+        differentiate_scores(v, first, queries, first_key, keys);
+        for (int64_t i = 0; i < queries; ++i) {
+          for (int64_t key = 0; key < keys; ++key) sums[first + i][first_key + key] += grad_scores_[key][i];
+        }
+      });
     }
   }
 
  private:
-  void differentiate(Matrix k, Matrix v, int64_t first, int64_t queries) {
-    q_.gather(problem_.q, head_, first, queries);
-    grad_out_.gather(grads_.out, head_, first, queries);
-    gather_row_terms(first, queries);
+  void differentiate(Matrix k, Matrix v, int64_t first, Range own, bool owns_queries) {
+    if (!owns_queries && own.size() == 0) return;
+    const int64_t queries = gather_queries(first);
     const Matrix q = Format::pair_rows(q_.rows, queries, width_, q_.words);
     const Matrix grad_out = Format::pair_rows(grad_out_.rows, queries, width_, grad_out_.words);
     Into into = Into::overwrite;
 
-    this->for_each_tile(first, queries, [&](int64_t first_key, int64_t keys) {
-      product(v.from(first_key), grad_out_.transposed, grad_scores_, keys, queries, width_, Into::overwrite);
-      for (int64_t lane = 0; lane < queries; lane += kLanes) softmax_backward(first, lane, first_key, keys);
-      product(Format::pair_columns(scores_, keys, queries, tile_words_), grad_out, grad_v_.from(first_key),
-              keys, width_, queries, Into::accumulate);
-      product(Format::pair_columns(grad_scores_, keys, queries, tile_words_), q, grad_k_.from(first_key),
-              keys, width_, queries, Into::accumulate);
+    const Range slots = owns_queries ? Range{0, visible_} : own;
+    this->for_each_tile(first, queries, slots, [&](int64_t first_key, int64_t keys) {
+      differentiate_scores(v, first, queries, first_key, keys);
+      const int64_t begin = std::max(first_key, own.begin), rows = std::min(first_key + keys, own.end) - begin;
+      if (rows > 0) {
+        product(Format::pair_columns(scores_.from(begin - first_key), rows, queries, tile_words_), grad_out,
+                grad_v_.from(begin), rows, width_, queries, Into::accumulate);
+        product(Format::pair_columns(grad_scores_.from(begin - first_key), rows, queries, tile_words_), q,
+                grad_k_.from(begin), rows, width_, queries, Into::accumulate);
+      }
+      if (!owns_queries) return;
       product(Broadcast::transposed(k.from(first_key / Format::kPerWord)),
               Format::pair_rows(grad_scores_, keys, queries, tile_words_), grad_q_, width_, queries, keys,
               std::exchange(into, Into::accumulate));
     });
+    if (!owns_queries) return;
     if (into == Into::overwrite) fill(grad_q_, width_, queries);
+    scale(grad_q_, width_, queries);
     q_.scatter(grad_q_, grads_.q, head_, first, queries);
+  }
+
+  // Returns how many the block has.
+  int64_t gather_queries(int64_t first) {
+    const int64_t queries = std::min(kQueryBlock, head_.queries - first);
+    q_.gather(problem_.q, head_, first, queries);
+    grad_out_.gather(grads_.out, head_, first, queries);
+    gather_row_terms(first, queries);
+    return queries;
+  }
+
+  void differentiate_scores(Matrix v, int64_t first, int64_t queries, int64_t first_key, int64_t keys) {
+    product(v.from(first_key), grad_out_.transposed, grad_scores_, keys, queries, width_, Into::overwrite);
+    for (int64_t lane = 0; lane < queries; lane += kLanes) softmax_backward(first, lane, first_key, keys);
+  }
+
+  void scale(Matrix grads, int64_t rows, int64_t columns) const {
+    const Floats factor = splat(problem_.scale);
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t i = 0; i < columns; i += kLanes) store(grads[row] + i, load(grads[row] + i) * factor);
+    }
   }
 
   // The saved statistics and dO . O for each query. Lanes past the last query get weight zero.
@@ -190,13 +243,12 @@ class Backward : AttentionTiles<Format> {
     }
   }
 
-  // Scores become the weights after dropout; the gradient of those weights becomes the gradient of Q . K.
+  // Scores become the weights after dropout; the gradient of those weights becomes that of the scores.
   void softmax_backward(int64_t first, int64_t lane, int64_t first_key, int64_t keys) {
     this->scale_and_mask(first, lane, first_key, keys);
     const Matrix scores = scores_.from(0, lane), grads = grad_scores_.from(0, lane);
     const Floats largest = load(largest_ + lane), inverse = load(inverse_total_ + lane),
                  delta = load(delta_ + lane);
-    const Floats scale = splat(problem_.scale);
     const DropoutMask dropout = dropout_;
     const Words rows = this->dropout_rows(first + lane);
     const uint32_t* columns = this->dropout_keys_.data() + first_key;
@@ -205,7 +257,7 @@ class Backward : AttentionTiles<Format> {
       const Floats kept =
           dropout.active ? dropout.drop(weight * dropout.keep_scale, rows ^ columns[key]) : weight;
       store(scores[key], kept);
-      store(grads[key], (kept * load(grads[key]) - weight * delta) * scale);
+      store(grads[key], kept * load(grads[key]) - weight * delta);
     });
   }
 
@@ -214,6 +266,11 @@ class Backward : AttentionTiles<Format> {
   Scratch grad_q_, grad_k_, grad_v_, grad_scores_, row_, k_words_, v_words_, tile_words_;
   float largest_[kQueryBlock], inverse_total_[kQueryBlock], delta_[kQueryBlock];
 };
+
+// Into how many parts each of `heads` is cut, so that every thread has one. A part has a block of queries.
+int64_t parts_of_a_head(int64_t heads, int64_t queries, int threads) {
+  return std::clamp<int64_t>(threads / heads, 1, std::max<int64_t>(ceil_div(queries, kQueryBlock), 1));
+}
 
 }  // namespace
 
@@ -227,17 +284,25 @@ void attend_share(const Attention& problem, std::span<const Head> heads, Dtype o
     most_queries = std::max(most_queries, head.queries);
   }
   const int64_t count = heads.size();
+  if (count == 0) return;
   const int64_t splits = std::min(ceil_div(2 * share.count, count), ceil_div(most_queries, kQueryBlock));
   const Range own = share.of(total * splits);
   with_format(operands, [&]<class Format> {
-    Forward<Format> forward(problem, capacity, splits);
+    std::optional<Forward<Format>> tiled;
+    std::optional<FewQueries> few;
     for (int64_t task = 0, done = 0; task < count * splits; ++task) {
       const Head& head = heads[task / splits];
       const int64_t middle = done + cost(head) / 2;
       done += cost(head);
       if (middle < own.begin || middle >= own.end) continue;
-      forward.run(head, task % splits,
-                  splits == 1 && done < own.end && task + 1 < count ? heads[task + 1] : Head{});
+      if (!FewQueries::suits(problem, head)) {
+        const bool has_next = splits == 1 && done < own.end && task + 1 < count;
+        if (!tiled) tiled.emplace(problem, capacity, splits);
+        tiled->run(head, task % splits, has_next ? heads[task + 1] : Head{});
+      } else if (task % splits == 0) {
+        if (!few) few.emplace(problem, capacity);
+        few->run(head);
+      }
     }
   });
 }
@@ -250,9 +315,9 @@ using namespace VITFAST_ISA;
 
 template <>
 void attention_forward<kIsa>(const Attention& problem, int threads) {
-  const int64_t heads = head_count(problem), capacity = most_keys(problem);
+  const int64_t heads = head_count(problem), capacity = longest(problem, &Head::keys);
   if (heads == 0) return;
-  const int64_t splits = std::min(ceil_div(2 * threads, heads), ceil_div(problem.q.size[2], kQueryBlock));
+  const int64_t splits = std::min(ceil_div(2 * threads, heads), ceil_div(longest(problem, &Head::queries), kQueryBlock));
   with_format(problem.q.dtype, [&]<class Format> {
     parallel_workers(threads, heads * splits, [&] { return Forward<Format>(problem, capacity, splits); });
   });
@@ -260,10 +325,35 @@ void attention_forward<kIsa>(const Attention& problem, int threads) {
 
 template <>
 void attention_backward<kIsa>(const Attention& problem, const AttentionGrads& grads, int threads) {
-  const int64_t capacity = most_keys(problem);
+  const int64_t heads = head_count(problem), capacity = longest(problem, &Head::keys);
+  if (heads == 0) return;
+  const int64_t parts = parts_of_a_head(heads, longest(problem, &Head::queries), threads);
   with_format(problem.q.dtype, [&]<class Format> {
-    parallel_workers(threads, head_count(problem),
-                     [&] { return Backward<Format>(problem, grads, capacity); });
+    parallel_workers(threads, heads * parts, [&] {
+      return [&, backward = Backward<Format>(problem, grads, capacity)](int64_t task, int64_t next) mutable {
+        backward.run(head_at(problem, task / parts), {task % parts, parts}, head_at(problem, parts == 1 ? next : -1));
+      };
+    });
+  });
+}
+
+// A task owns some rows of one head's bias, and walks all the sequences.
+template <>
+void attention_bias_backward<kIsa>(const Attention& problem, View grad_out, View grad_bias, int threads) {
+  const int64_t heads = grad_bias.size[1], rows = grad_bias.size[2], columns = grad_bias.size[3];
+  std::fill_n(grad_bias.as<float>(), heads * rows * columns, 0.0f);
+  if (heads == 0) return;
+  const int64_t parts = parts_of_a_head(heads, rows, threads), capacity = longest(problem, &Head::keys);
+  const AttentionGrads grads{grad_out, {}, {}, {}};
+  with_format(problem.q.dtype, [&]<class Format> {
+    parallel_workers(threads, heads * parts, [&] {
+      return [&, backward = Backward<Format>(problem, grads, capacity)](int64_t task) mutable {
+        const Matrix sums{grad_bias.as<float>() + task / parts * rows * columns, columns};
+        for (int64_t head = task / parts; head < head_count(problem); head += heads) {
+          backward.add_to_bias(head_at(problem, head), {task % parts, parts}, sums);
+        }
+      };
+    });
   });
 }
 

@@ -2,18 +2,20 @@
 //
 // A tile is kKeyTile x kQueryBlock, keys down and queries across the lanes. Softmax is then lane by lane,
 // with no horizontal reduction, and keys cost nothing to round: a key that a key mask hides is left out
-// when the head is gathered, so it is never read.
+// when the head is gathered, so it is never read. Keys are then counted by *slot*. Under a bias, or a mask
+// with rows, a key's slot is its position, and one that no query sees is zero.
 #pragma once
 
 #include <vector>
 
+#include "cpu/kernels/attention_terms.h"
 #include "cpu/kernels/dropout.h"
 #include "cpu/product/product.h"
-#include "cpu/engine/shares.h"
 
 namespace vitfast::VITFAST_ISA {
 
 constexpr int64_t kQueryBlock = 64, kKeyTile = 128;
+constexpr int64_t kKeyStep = 8;  // tiles start at a multiple of this
 
 inline int64_t head_count(const Attention& problem) {
   return (problem.q_offsets ? problem.q_offsets.size[0] - 1 : problem.q.size[0]) * problem.q.size[1];
@@ -28,10 +30,11 @@ inline Head head_at(const Attention& problem, int64_t task) {
   return {sequence, 0, index, q[0], q[1] - q[0], k[0], k[1] - k[0]};
 }
 
-inline int64_t most_keys(const Attention& problem) {
+// The most queries, or keys, that a sequence has.
+inline int64_t longest(const Attention& problem, int64_t Head::* tokens) {
   int64_t most = 0;
   for (int64_t task = 0; task < head_count(problem); task += problem.q.size[1]) {
-    most = std::max(most, head_at(problem, task).keys);
+    most = std::max(most, head_at(problem, task).*tokens);
   }
   return most;
 }
@@ -70,38 +73,43 @@ class AttentionTiles {
       : problem_(problem),
         width_(problem.q.size[3]),
         dropout_(problem.dropout),
+        band_(problem),
         q_(width_),
         k_(capacity, width_),
         v_(capacity, width_),
         scores_(kKeyTile, kQueryBlock),
         positions_(capacity),
         dropout_keys_(capacity),
-        key_bias_(1, capacity),
-        is_seen_(1, capacity),
+        key_bias_(1, capacity + kLanes),
+        spare_(has_rows(), capacity),
         k_word_storage_(word_scratch<Format>(capacity, width_)),
-        mask_rows_(mask_has_rows() ? kQueryBlock : 0, kKeyTile),
-        mask_tile_(kKeyTile, kQueryBlock) {}
+        term_rows_(has_rows() ? kQueryBlock : 0, kKeyTile),
+        term_tile_(has_rows() ? kKeyTile : 0, kQueryBlock) {}
 
   // Copies the visible keys and values next to each other, and notes where each came from.
   void gather_keys(const Head& head) {
     head_ = head;
-    if (mask_has_rows()) find_seen_keys();
-    if (problem_.mask && !mask_has_rows() && head.queries > 0) {
-      read(problem_.mask.row(head.sequence, head.index), head.keys, key_bias_[0]);
+    const Head shared = key_head(problem_, head);
+    int64_t keys = head.queries ? band_.reach({0, head.queries}, head.keys).end : 0;
+    float* bias = key_bias_[0];
+    if (mask_has_rows()) {
+      find_seen_keys(keys);
     } else {
-      fill(key_bias_, 1, head.keys);
+      read_mask(problem_, head, 0, {0, keys}, bias);
     }
+    while (keys > 0 && bias[keys - 1] == -INFINITY) --keys;
     visible_ = 0;
-    for (int64_t key = 0; key < head.keys; ++key) {
-      if (key_bias_[0][key] == -INFINITY || (problem_.causal && key >= head.queries)) continue;
-      if (!mask_has_rows() || is_seen_[0][key] == 0) {
-        read_padded(head.key_row(problem_.k, key), width_, k_[visible_]);
-        read_padded(head.key_row(problem_.v, key), width_, v_[visible_]);
-      } else {  // it keeps its place, so that the mask's columns still line up
+    for (int64_t key = 0; key < keys; ++key) {
+      if (bias[key] != -INFINITY) {
+        read_padded(shared.key_row(problem_.k, key), width_, k_[visible_]);
+        read_padded(shared.key_row(problem_.v, key), width_, v_[visible_]);
+      } else if (has_rows()) {
         fill(k_.from(visible_), 1, width_);
         fill(v_.from(visible_), 1, width_);
+      } else {
+        continue;
       }
-      key_bias_[0][visible_] = key_bias_[0][key];
+      bias[visible_] = bias[key];
       dropout_keys_[visible_] = dropout_.column_key<uint32_t>(key);
       positions_[visible_++] = key;
     }
@@ -113,7 +121,7 @@ class AttentionTiles {
     prefetcher_.clear();
     prefetcher_.add(problem_.q, head.query_row(problem_.q, 0), std::min(kQueryBlock, head.queries));
     for (const View* tensor : {&problem_.v, &problem_.k}) {
-      prefetcher_.add(*tensor, head.key_row(*tensor, 0), head.keys);
+      prefetcher_.add(*tensor, key_head(problem_, head).key_row(*tensor, 0), head.keys);
     }
   }
 
@@ -127,16 +135,21 @@ class AttentionTiles {
     multiply<Format>(a, b, c, rows, columns, depth, into, &prefetcher_);
   }
 
-  // For each tile that the queries in `q_` can see, leaves Q . K in `scores_` and calls `body(first_key,
-  // keys)`. Tiles are of one size, because a last tile of a few keys would cost nearly as much as a full one.
+  // For each tile of `slots` that the queries in `q_` can see, leaves Q . K in `scores_` and calls
+  // `body(first_key, keys)`. Tiles are of one size: a last one of a few keys would cost nearly as much.
   template <class Body>
-  void for_each_tile(int64_t first_query, int64_t queries, Body&& body) {
-    const int64_t tile = visible_ ? round_up(ceil_div(visible_, ceil_div(visible_, kKeyTile)), 8) : 0;
-    for (int64_t first_key = 0; first_key < visible_; first_key += tile) {
-      int64_t keys = std::min(tile, visible_ - first_key);
-      while (problem_.causal && keys > 0 && positions_[first_key + keys - 1] >= first_query + queries) --keys;
-      if (keys == 0) return;
-      if (mask_has_rows() && !gather_mask(first_query, queries, first_key, keys)) continue;
+  void for_each_tile(int64_t first_query, int64_t queries, Range slots, Body&& body) {
+    const Range reach = band_.reach({first_query, first_query + queries}, head_.keys);
+    const auto slot_of = [&](int64_t position) {
+      return std::lower_bound(positions_.data(), positions_.data() + visible_, position) - positions_.data();
+    };
+    const int64_t begin = std::max<int64_t>(slots.begin, slot_of(reach.begin) / kKeyStep * kKeyStep);
+    const int64_t end = std::min<int64_t>(slots.end, slot_of(reach.end));
+    if (begin >= end) return;
+    const int64_t tile = round_up(ceil_div(end - begin, ceil_div(end - begin, kKeyTile)), kKeyStep);
+    for (int64_t first_key = begin; first_key < end; first_key += tile) {
+      const int64_t keys = std::min(tile, end - first_key);
+      if (has_rows() && !gather_terms(first_query, queries, {first_key, first_key + keys})) continue;
       product(k_words_.from(first_key), q_.transposed, scores_, keys, queries, width_, Into::overwrite);
       body(first_key, keys);
     }
@@ -145,24 +158,26 @@ class AttentionTiles {
   // Scales and masks one vector of queries' column of `scores_`, and returns each query's largest score.
   Floats scale_and_mask(int64_t first_query, int64_t lane, int64_t first_key, int64_t keys) {
     const Floats scale = splat(problem_.scale), hidden = splat(-INFINITY);
-    const Matrix scores = scores_.from(0, lane), mask = mask_tile_.from(0, lane);
+    const Matrix scores = scores_.from(0, lane), terms = term_tile_;
     const float* key_bias = key_bias_[0] + first_key;
     const int32_t* positions = positions_.data() + first_key;
     const Ints query = lane_indices() + static_cast<int32_t>(first_query + lane);
-    const auto pass = [&](auto has_rows, auto causal) {
+    const Ints first = query - band_.behind, last = query + band_.ahead;
+    const auto pass = [&](auto by_row, auto banded) {
       Floats largest = hidden;
 #pragma GCC unroll 4
       for (int64_t key = 0; key < keys; ++key) {
-        const Floats bias = has_rows ? load(mask[key]) : splat(key_bias[key]);
+        const Floats bias = by_row ? load(terms[key] + lane) : splat(key_bias[key]);
         Floats score = fma(load(scores[key]), scale, bias);
-        if (has_rows) score = bias == hidden ? hidden : score;
-        if (causal) score = query < positions[key] ? hidden : score;
+        if (by_row) score = bias == hidden ? hidden : score;
+        if (banded) score = positions[key] < first || positions[key] > last ? hidden : score;
         store(scores[key], score);
         largest = max(score, largest);
       }
       return largest;
     };
-    if (mask_has_rows() || problem_.causal) return pass(mask_has_rows(), problem_.causal);
+    const bool banded = positions[0] < first[kLanes - 1] || positions[keys - 1] > last[0];
+    if (has_rows() || banded) return pass(has_rows(), banded);
     return pass(std::false_type{}, std::false_type{});
   }
 
@@ -195,6 +210,7 @@ class AttentionTiles {
   const Attention& problem_;
   const int64_t width_;
   const DropoutMask dropout_;
+  const Band band_;
   Head head_{};
   int64_t visible_ = 0;
   QueryBlock<Format> q_;
@@ -207,39 +223,48 @@ class AttentionTiles {
     return problem_.mask && problem_.mask.size[2] > 1 && problem_.mask.stride[2] != 0;
   }
 
-  // Leaves -inf in `is_seen_` for each key that the mask and causality, between them, hide from every query.
-  void find_seen_keys() {
-    fill(is_seen_, 1, head_.keys, -INFINITY);
-    float *seen = is_seen_[0], *row = key_bias_[0];
+  bool has_rows() const { return mask_has_rows() || problem_.bias; }
+
+  // Leaves -inf in `key_bias_` for each key that the mask and the band, between them, hide from every query.
+  void find_seen_keys(int64_t keys) {
+    float *seen = key_bias_[0], *row = spare_[0];
+    fill(key_bias_, 1, keys + kLanes, -INFINITY);
     // From the last query, which in most masks sees every key that any does.
     for (int64_t query = head_.queries - 1, unseen = 1; query >= 0 && unseen; --query) {
-      const int64_t keys = problem_.causal ? std::min(head_.keys, query + 1) : head_.keys;
-      read_padded(problem_.mask.row(head_.sequence, head_.index, query), keys, row);
-      unseen = 0;
-      for (int64_t key = 0; key < keys; key += kLanes) {
-        const Ints reached = lane_indices() < static_cast<int32_t>(keys - key);
-        const Floats updated = reached && load(row + key) != -INFINITY ? Floats{} : load(seen + key);
-        store(seen + key, updated);
+      const Range reach = band_.reach({query, query + 1}, keys);
+      read_mask(problem_, head_, query, reach, row);
+      unseen = reach.begin;
+      for (int64_t i = 0; i < reach.size(); i += kLanes) {
+        const Ints reached = lane_indices() < static_cast<int32_t>(reach.size() - i);
+        const Floats updated = reached && load(row + i) != -INFINITY ? Floats{} : load(seen + reach.begin + i);
+        store(seen + reach.begin + i, updated);
         unseen |= lane_bits(reached && updated != 0);
       }
     }
   }
 
-  // False if the mask hides the whole tile.
-  bool gather_mask(int64_t first_query, int64_t queries, int64_t first_key, int64_t keys) {
+  // The mask plus the bias, into `term_tile_`. False if they hide the whole tile.
+  bool gather_terms(int64_t first_query, int64_t queries, Range keys) {
     Ints any_visible{};
-    fill(mask_rows_, round_up(queries, kLanes), keys, -INFINITY);
     for (int64_t i = 0; i < queries; ++i) {
-      read(problem_.mask.row(head_.sequence, head_.index, first_query + i).from(first_key), keys,
-           mask_rows_[i]);
-      for (int64_t key = 0; key < keys; key += kLanes) any_visible |= load(mask_rows_[i] + key) != -INFINITY;
+      float* row = term_rows_[i];
+      if (mask_has_rows()) {
+        read_mask(problem_, head_, first_query + i, keys, row);
+      } else {
+        read_padded(view_of(key_bias_, 1, 0).row().from(keys.begin), keys.size(), row);
+      }
+      if (problem_.bias) add_bias(problem_, head_, first_query + i, keys, spare_[0], row);
+      for (int64_t key = 0; key < keys.size(); key += kLanes) {
+        any_visible |= load(row + key) != -INFINITY && lane_indices() < static_cast<int32_t>(keys.size() - key);
+      }
     }
     if (!lane_bits(any_visible)) return false;
-    transpose(mask_rows_, queries, keys, mask_tile_);
+    fill(term_rows_.from(queries), round_up(queries, kLanes) - queries, keys.size(), -INFINITY);
+    transpose(term_rows_, queries, keys.size(), term_tile_);
     return true;
   }
 
-  Scratch key_bias_, is_seen_, k_word_storage_, mask_rows_, mask_tile_;
+  Scratch key_bias_, spare_, k_word_storage_, term_rows_, term_tile_;
   Matrix k_words_{};
   Prefetcher prefetcher_;
 };

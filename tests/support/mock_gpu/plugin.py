@@ -52,7 +52,7 @@ def _replacements():
         yield _library.kernels(f"vitfast.ops._{op}", "native"), "run_on_device", _run_on_device
     for op in ("attention", "add_layer_norm", "patch_embed"):
         on_gpu, on_cpu = (_library.kernels(f"vitfast.ops._{op}", name) for name in ("triton", "native"))
-        for name in ("forward", "backward"):
+        for name in ("forward", "backward", "bias_backward")[: 3 if op == "attention" else 2]:
             launcher, cpu_kernel = getattr(on_gpu, name), getattr(on_cpu, name)
             if (op, name) == ("add_layer_norm", "backward"):
                 cpu_kernel = functools.partial(_with_float32_sums, cpu_kernel)

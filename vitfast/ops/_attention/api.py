@@ -176,8 +176,6 @@ def _plan(
     settings: Settings,
 ) -> Plan:
     backend = choose("attention", q, obstacle(q, v, mask), (k, v, mask, bias))
-    if settings[3] is not None or bias is not None or q.shape[1] != k.shape[1]:
-        backend = "reference"
     kernel = None if backend == "reference" else op.forward.route(q, k, v, mask, bias, *offsets)
     casts, widens_mask, device = needs_cast(q, k, v), mask is not None and mask.dim() < 4, q.device
 
@@ -195,7 +193,7 @@ def _plan(
         if widens_mask:
             mask = _in_four_dimensions(mask)
         fields = q, k, v, mask, q_offsets, k_offsets, draw_seed(settings[0], device), *settings, bias
-        return reference.attention(Attention(*fields)) if kernel is None else kernel(backend, *fields[:10])[0]
+        return reference.attention(Attention(*fields)) if kernel is None else kernel(backend, *fields)[0]
 
     return run
 

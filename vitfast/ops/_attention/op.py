@@ -7,12 +7,12 @@ from torch import Tensor
 
 from vitfast.ops import _library
 from vitfast.ops._attention import reference
-from vitfast.ops._attention.problem import Attention, as_batch
+from vitfast.ops._attention.problem import UNIT, Attention, as_batch
 from vitfast.ops._verification import Sample, Trial, like
 
 _PROBLEM = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? q_offsets, Tensor? k_offsets, Tensor? seed, "
-    "float dropout_p, bool causal, float scale"
+    "float dropout_p, bool causal, float scale, int? window=None, Tensor? bias=None"
 )
 
 
@@ -45,7 +45,17 @@ def _launch_forward(outputs: tuple[Tensor, Any], backend: str, *fields: Any) -> 
 def _allocate_backward(
     backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _empty_like(q), _empty_like(k), _empty_like(v)
+    if k.shape[1] == q.shape[1]:
+        return _empty_like(q), _empty_like(k), _empty_like(v)
+    shape = k.shape[0], q.shape[1], *k.shape[2:]  # for `_sum_groups`
+    return _empty_like(q), _library.empty(shape, k, torch.float32), _library.empty(shape, v, torch.float32)
+
+
+def _sum_groups(grads: tuple[Tensor, ...], k: Tensor) -> tuple[Tensor, ...]:
+    """The kernels give k and v a gradient for each head of q."""
+    if grads[1].shape[1] == k.shape[1]:
+        return grads
+    return grads[0], *(grad.unflatten(1, (k.shape[1], -1)).sum(2).to(k.dtype) for grad in grads[1:])
 
 
 def _launch_backward(
@@ -58,22 +68,42 @@ def _launch_backward(
     _library.kernels(__package__, backend).backward(problem, out, stats, grad_out, grads)
 
 
+def _allocate_bias_backward(
+    backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, *fields: Any
+) -> Tensor:
+    bias = Attention(*fields).bias
+    assert bias is not None
+    *outer, columns = bias.shape
+    return _library.empty((*outer, (columns + UNIT - 1) // UNIT * UNIT), bias, torch.float32)
+
+
+def _launch_bias_backward(
+    grad_bias: Tensor, backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, *fields: Any
+) -> None:
+    problem = Attention(*fields)
+    if backend == "triton":
+        problem, out, grad_out = problem.batched(), as_batch(out), as_batch(grad_out)
+    _library.kernels(__package__, backend).bias_backward(problem, out, stats, grad_out, grad_bias)
+
+
 _QUERIES, _KEYS = 77, 75  # a whole tile, and a ragged one
 
 
-def _shrunk(tensor: Tensor, tokens: int) -> Sample | None:
-    return like(tensor, *((tokens, 2) if tensor.dim() == 3 else (2, 2, tokens)), tensor.shape[-1])
+def _shrunk(tensor: Tensor, tokens: int, heads: int = 2) -> Sample | None:
+    return like(tensor, *((tokens, heads) if tensor.dim() == 3 else (2, heads, tokens)), tensor.shape[-1])
 
 
 def _miniature(backend: str, *fields: Any) -> list[Any]:
-    q, k, v, mask, q_offsets, _, seed, dropout_p, causal, scale = fields[:10]
+    q, k, v, mask, q_offsets, _, seed, dropout_p, causal, scale, window, bias = Attention(*fields)
     queries = 1 if q.dim() == 4 and q.shape[2] == 1 else _QUERIES
-    tensors = [_shrunk(q, queries), _shrunk(k, _KEYS), _shrunk(v, _KEYS), None]
+    key_heads = 2 if k.shape[1] == q.shape[1] else 1
+    tensors = [_shrunk(q, queries), _shrunk(k, _KEYS, key_heads), _shrunk(v, _KEYS, key_heads), None]
     if mask is not None:
         sizes = zip(mask.shape, (2, 2, queries, _KEYS), strict=True)
         tensors[3] = like(mask, *(1 if size == 1 else small for size, small in sizes))
     offsets, scale = like(q_offsets, 3), q.shape[-1] ** -0.5 * (1 if scale >= 1e-30 else -1)
-    return [backend, *tensors, offsets, offsets, like(seed), 0.25 * (dropout_p > 0), causal, scale]
+    settings = 0.25 * (dropout_p > 0), causal, scale, None if window is None else 40
+    return [backend, *tensors, offsets, offsets, like(seed), *settings, like(bias, 1, 2, queries, _KEYS)]
 
 
 def _with_offsets(backend: str, *fields: Any) -> list[Any]:
@@ -81,7 +111,7 @@ def _with_offsets(backend: str, *fields: Any) -> list[Any]:
     for offsets, tokens in ((problem.q_offsets, _QUERIES), (problem.k_offsets, _KEYS)):
         if offsets is not None:
             offsets.copy_(offsets.new_tensor([0, 5, tokens]))
-    return [backend, *problem[:10]]
+    return [backend, *problem]
 
 
 def _miniature_backward(
@@ -124,40 +154,62 @@ backward = _library.Op(
         _head_width,
     ),
 )
+bias_backward = _library.Op(
+    f"_attention_bias_backward(str backend, Tensor out, Tensor stats, Tensor grad_out, {_PROBLEM}) -> Tensor",
+    _allocate_bias_backward,
+    _launch_bias_backward,
+    trial=Trial(
+        "attention",
+        _miniature_backward,
+        _library.on_backend(_launch_bias_backward, "stand_in"),
+        _after_forward,
+        _head_width,
+    ),
+)
 
 
 def run_forward(backend: str, problem: Attention, saves: bool) -> tuple[Tensor, Tensor | None]:
-    return forward.run(backend, *problem[:10], saves=saves)
+    """In plain eager execution, with no autograd. The statistics may be None unless it `saves`."""
+    return forward.run(backend, *problem, saves=saves)
 
 
 def run_backward(
     backend: str, problem: Attention, out: Tensor, stats: Tensor, grad_out: Tensor
 ) -> tuple[Tensor, ...]:
-    return backward.run(backend, out, stats, grad_out, *problem[:10])
+    return _sum_groups(backward.run(backend, out, stats, grad_out, *problem), problem.k)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.backend, *tensors, dropout_p, causal, scale = inputs
-    ctx.settings = dropout_p, causal, scale
-    ctx.save_for_backward(*output, *tensors)
+    ctx.backend, problem = inputs[0], Attention(*inputs[1:])
+    ctx.settings = problem[7:11]
+    ctx.save_for_backward(*output, *problem[:7], problem.bias)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)  # or each backward pass would fill a gradient for the statistics
 
 
-def _gradients(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    out, stats, *tensors = ctx.saved_tensors
+def _restore(ctx: Any, grad_out: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Attention]:
+    out, stats, *tensors, bias = ctx.saved_tensors
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-    return None, *backward(ctx.backend, out, stats, grad_out, *tensors, *ctx.settings), *[None] * 7
+    return out, stats, grad_out, Attention._make((*tensors, *ctx.settings, bias))
+
+
+def _gradients(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    *results, problem = _restore(ctx, grad_out)
+    arguments = ctx.backend, *results, *problem
+    grad_bias = None
+    if problem.bias is not None and ctx.needs_input_grad[len(problem)]:
+        grad_bias = bias_backward(*arguments)[..., : problem.bias.shape[3]]
+    return None, *_sum_groups(backward(*arguments), problem.k), *[None] * 8, grad_bias
 
 
 def _gradients_by_reference(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    out, _, q, k, v, *rest = ctx.saved_tensors
+    *_results, grad_out, problem = _restore(ctx, grad_out)
 
-    def attend(*operands: Tensor) -> Tensor:
-        return reference.attention(Attention(*operands, *rest, *ctx.settings))
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+        return reference.attention(problem.on(q, k, v)._replace(bias=bias))
 
-    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-    return None, *_library.pull_back(attend, (q, k, v), grad_out), *[None] * 7
+    *grads, grad_bias = _library.pull_back(attend, (*problem[:3], problem.bias), grad_out)
+    return None, *grads, *[None] * 8, grad_bias
 
 
 _library.differentiate(forward, "attention", _save, _gradients, _gradients_by_reference)

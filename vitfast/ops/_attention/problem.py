@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+# A GPU moves rows of a mask, a bias or its gradient in wide words if they are whole units of so many values.
+UNIT = 16
+
 
 class Attention(NamedTuple):
     q: Tensor  # (B,H,N,D), any strides; packed tokens are (N,H,D), or one batch entry

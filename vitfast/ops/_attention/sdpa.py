@@ -42,29 +42,33 @@ def scaled_dot_product_attention(
         check_tensor(name, tensor)
         if tensor.dim() < 2 + enable_gqa:
             raise ValueError(f"{name} must have {2 + enable_gqa} dimensions or more, not {tensor.dim()}")
+    own = None  # how many heads `key` and `value` keep, if not one for each of `query`
     if enable_gqa:
-        key, value = (_for_each_head(name, operands[name], query.shape[-3]) for name in ("key", "value"))
+        for name in ("key", "value"):
+            if (count := operands[name].shape[-3]) == 0 or query.shape[-3] % count:
+                raise ValueError(
+                    f"with enable_gqa, the {count} heads of {name} must divide the {query.shape[-3]} of query"
+                )
+        own = math.lcm(key.shape[-3], value.shape[-3])
+        key, value = (
+            x if x.shape[-3] == own else x.repeat_interleave(own // x.shape[-3], dim=-3) for x in (key, value)
+        )
     try:
-        leading = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+        shared = [x.shape[:-2] if own is None else (*x.shape[:-3], 1) for x in (key, value)]
+        leading = torch.broadcast_shapes(query.shape[:-2], *shared)
     except RuntimeError:
         shapes = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in operands.items())
         raise ValueError(f"the leading dimensions do not broadcast: {shapes}") from None
 
     batches, heads = leading[:-1], leading[-1] if leading else 1
     q, k, v = (
-        x.expand(*leading, -1, -1).reshape(math.prod(batches), heads, *x.shape[-2:])
-        for x in (query, key, value)
+        x.expand(*batches, count, -1, -1).reshape(math.prod(batches), count, *x.shape[-2:])
+        for x, count in ((query, heads), (key, own or heads), (value, own or heads))
     )
     if isinstance(attn_mask, Tensor) and len(batches) > 1 and attn_mask.dim() > 3:
         attn_mask = attn_mask.expand(*batches, -1, -1, -1).flatten(0, -4)
     out = attention(q, k, v, attn_mask, dropout_p, is_causal, scale)
     return out.reshape(*leading, *out.shape[-2:])
-
-
-def _for_each_head(name: str, tensor: Tensor, heads: int) -> Tensor:
-    if (own := tensor.shape[-3]) == 0 or heads % own:
-        raise ValueError(f"with enable_gqa, the {own} heads of {name} must divide the {heads} of query")
-    return tensor if own in (1, heads) else tensor.repeat_interleave(heads // own, dim=-3)
 
 
 def model_attention(

@@ -18,5 +18,8 @@ def cases(device: torch.device) -> Iterator[Case]:
     bias = torch.randn(2, 1, 37, 70, device=device)
     yield from case("causal with a full mask", attention, device, shapes, attn_mask=bias, is_causal=True)
 
+    shapes = {"q": (2, 4, 150, 32), "k": (2, 2, 150, 32), "v": (2, 2, 150, 32), "bias": (1, 4, 150, 150)}
+    yield from case("window, bias and grouped heads", attention, device, shapes, window=20)
+
     offsets = torch.tensor([0, 1, 1, 71, 200], device=device)
     yield from case("packed", attention_packed, device, dict.fromkeys("qkv", (200, 2, 64)), q_offsets=offsets)

@@ -105,7 +105,7 @@ def attend_forward(
     elif kernel == "flash":
         results = torch_kernels.flash_forward(problem, sequences.longest)
         out = results[0]
-    elif (backend := _backend(q, head_width, problem)) == "reference":
+    elif (backend := choose("attention", q)) == "reference":
         out, results = reference.attention(problem), (None, None, seed)
     else:
         out, stats = op.run_forward(backend, problem, saves)
@@ -184,12 +184,6 @@ def _has_kernel(like: Tensor, width: int) -> bool:
 @torch.compiler.assume_constant_result
 def _is_built(device: torch.device) -> bool:
     return has_kernel("attention", torch.empty(0, device=device))
-
-
-def _backend(like: Tensor, width: int, problem: Attention) -> str:
-    if problem.window is not None or problem.bias is not None or problem.q.shape[1] != problem.k.shape[1]:
-        return "reference"
-    return choose("attention", like)
 
 
 def _problem(

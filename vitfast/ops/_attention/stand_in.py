@@ -18,7 +18,17 @@ def forward(problem: Attention, out: Tensor, stats: Tensor | None) -> None:
 def backward(
     problem: Attention, out: Tensor, stats: Tensor, grad_out: Tensor, grads: tuple[Tensor, Tensor, Tensor]
 ) -> None:
-    def attend(*operands: Tensor) -> Tensor:
-        return reference.attention(Attention._make((*operands, *problem[3:])))
+    q, k, v = problem[:3]
+    k, v = (x.repeat_interleave(q.shape[1] // max(x.shape[1], 1), dim=1) for x in (k, v))
+    _library.write_gradients(grads, lambda *qkv: reference.attention(problem.on(*qkv)), (q, k, v), grad_out)
 
-    _library.write_gradients(grads, attend, problem[:3], grad_out)
+
+def bias_backward(
+    problem: Attention, out: Tensor, stats: Tensor, grad_out: Tensor, grad_bias: Tensor
+) -> None:
+    def attend(bias: Tensor) -> Tensor:
+        return reference.attention(problem._replace(bias=bias))
+
+    assert problem.bias is not None
+    within = grad_bias.zero_()[..., : problem.bias.shape[3]]
+    _library.write_gradients([within], attend, [problem.bias.to(grad_bias.dtype)], grad_out)

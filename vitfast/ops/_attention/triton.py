@@ -1,26 +1,27 @@
-"""Attention on the GPU: launches the kernels of triton_forward.py, triton_backward.py and triton_masks.py."""
+"""Attention on the GPU: launches the kernels of the triton_*.py files beside this one."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from triton import JITFunction
 
 from vitfast.ops import _library
 from vitfast.ops._attention import triton_masks
-from vitfast.ops._attention.problem import Attention
+from vitfast.ops._attention.problem import UNIT, Attention
 from vitfast.ops._attention.sharing import once_for_mask
 from vitfast.ops._attention.triton_backward import attention_grad_kv, attention_grad_q
+from vitfast.ops._attention.triton_bias import attention_grad_bias
 from vitfast.ops._attention.triton_forward import attention_forward
-from vitfast.ops._attention.triton_tiles import MASK_UNIT, PLANES, Kind
+from vitfast.ops._attention.triton_tiles import PLANES, Kind
 from vitfast.ops._dropout import keep_scale, threshold
 from vitfast.ops._triton import device
 from vitfast.ops._triton.sizes import ceil_div, next_power_of_2, strided
-from vitfast.ops._triton.table import operands_of, precision_of, tiles_for
+from vitfast.ops._triton.table import AttentionTiles, operands_of, precision_of, tiles_for
 
+_MaskArgument = tuple[Tensor | int, ...]  # see `Call`
 _NO_MASK_LAYOUT: tuple[int, ...] = (0,) * 5
-_UNIT: int = MASK_UNIT.value
 
 
 def forward(problem: Attention, out: Tensor, stats: Tensor) -> None:
@@ -38,11 +39,24 @@ def backward(
     launcher.launch(attention_grad_kv, problem.k, *inputs, upstream, grad_k, grad_v, stats, terms)
 
 
-class _Launcher:
-    """Prepares a problem's mask, and holds the arguments with which each of the three kernels ends."""
+def bias_backward(
+    problem: Attention, out: Tensor, stats: Tensor, grad_out: Tensor, grad_bias: Tensor
+) -> None:
+    launcher, (_, heads, rows, columns) = _Launcher(problem, streams=False), grad_bias.shape
+    tiles = launcher.tiles_of(attention_grad_bias)
+    programs = heads * ceil_div(rows, tiles.owned) * ceil_div(columns, tiles.streamed)
+    tensors = map(strided, (*problem[:3], out, grad_out))
+    launcher.run(attention_grad_bias, programs, tiles, *tensors, stats, grad_bias, rows, columns // UNIT)
 
-    def __init__(self, problem: Attention) -> None:
-        q, k, _, _, q_offsets, k_offsets, seed, dropout_p, causal, scale = problem[:10]
+
+class _Launcher:
+    """Prepares a problem's mask, and holds the arguments with which each kernel ends.
+
+    A kernel that `streams` keys or queries is told which of them it may skip.
+    """
+
+    def __init__(self, problem: Attention, streams: bool = True) -> None:
+        q, k, _, _, q_offsets, k_offsets, seed, dropout_p, causal, scale, window, bias = problem
         _, self.heads, queries, width = q.shape
         self.gpu, self.sequences = device.gpu_of(q.device), problem.sequences
         self.operands = operands_of(q.dtype) + " wide" * (width > 64)
@@ -51,38 +65,52 @@ class _Launcher:
         by_row = mask is not None and mask.stride(3) == 0
         # Lists are as long as the mask's rows, so one that broadcasts over packed keys would be huge.
         listed = mask is not None and (mask.stride(2) == 0 or queries == 1) and not (packed and by_row)
+        listed, group = listed and streams, None if k.shape[1] == self.heads else self.heads // k.shape[1]
         additive = mask is not None and mask.dtype != torch.bool
         self.kind = Kind(
             width=width,
             channels=max(16, next_power_of_2(width)),
             packed=packed,
             causal=causal,
+            windowed=window is not None,
+            biased=bias is not None,
+            grouped=group is not None,
             dropout=seed is not None,
             listed=listed,
             masked=mask is not None and not listed,
             by_row=by_row and not listed,
             additive=additive,
-            natural=additive or scale < 1e-30,
+            natural=additive or bias is not None or scale < 1e-30,
             precision=precision_of(q.dtype),
         )
 
-        mask_argument, mask_layout, hashes = None, _NO_MASK_LAYOUT, None
-        if mask is not None:
-            mask_argument, mask_layout = (self._list_keys if listed else self._survey)(problem, mask)
-        if seed is not None and not listed:
+        mask_argument: _MaskArgument | None = None
+        mask_layout, hashes = _NO_MASK_LAYOUT, None
+        if mask is not None and listed:
+            mask_argument = self._list_keys(problem, mask)
+        elif mask is not None:
+            aligned, mask_layout = _in_units(problem, mask)
+            mask_argument = self._survey(problem, mask, aligned, mask_layout) if streams else (aligned,)
+        if bias is not None and not (bias.is_contiguous() and _is_aligned(bias)):
+            bias = once_for_mask("padded", _padded_copy, bias)
+        bias_shape = (None, None) if bias is None else (bias.shape[2], bias.shape[3] // UNIT)
+        if seed is not None and streams and not listed:
             hashes = _library.empty((keys,), seed)
             programs = ceil_div(keys, triton_masks.CHUNK)
             self.gpu.launch(triton_masks.attention_hash_keys, programs, hashes, seed, keys)
         self.arguments = (
             *(q_offsets, k_offsets, mask_argument, hashes, seed),
             *(self.sequences, self.heads, queries, keys, *mask_layout),
+            *(bias, *bias_shape, window, group),
             *(threshold(dropout_p), keep_scale(dropout_p), scale, self.kind),
         )
 
-    def launch(self, kernel: Any, owned: Tensor, *tensors: Any) -> None:
+    def launch(self, kernel: JITFunction, owned: Tensor, *tensors: object) -> None:
         """A program for each head and tile of the tokens of `owned`."""
-        tiles = tiles_for(kernel.__name__, self.operands, self.gpu.architecture, self._variant())
-        programs = self._tiles(owned.shape[2], tiles.owned) * self.heads
+        tiles = self.tiles_of(kernel)
+        self.run(kernel, self._tiles(owned.shape[2], tiles.owned) * self.heads, tiles, *tensors)
+
+    def run(self, kernel: JITFunction, programs: int, tiles: AttentionTiles, *tensors: object) -> None:
         self.gpu.launch(
             kernel,
             programs,
@@ -92,20 +120,22 @@ class _Launcher:
             registers=tiles.registers,
         )
 
-    def _variant(self) -> str:
+    def tiles_of(self, kernel: JITFunction) -> AttentionTiles:
         kind = self.kind
-        return "full mask" if kind.masked else "key mask" if kind.listed else "dropout" * kind.dropout
+        variant = "key mask" if kind.listed else "dropout" * kind.dropout
+        variant = "full mask" if kind.masked or kind.biased else variant
+        return tiles_for(kernel.__name__, self.operands, self.gpu.architecture, variant)
 
     def _tiles(self, tokens: int, size: int) -> int:
         if self.kind.packed and self.sequences:
             return tokens // size + self.sequences  # enough however the tokens are divided
         return ceil_div(tokens, size) * self.sequences
 
-    def _list_keys(self, problem: Attention, mask: Tensor) -> tuple[Any, tuple[int, ...]]:
+    def _list_keys(self, problem: Attention, mask: Tensor) -> _MaskArgument:
         assert problem.mask is not None
         gpu, sequences, keys = self.gpu, self.sequences, problem.k.shape[2]
         heads, columns = self.heads if mask.stride(1) else 1, mask.shape[3]
-        slots = _UNIT * (columns // _UNIT + 1)
+        slots = UNIT * (columns // UNIT + 1)
         layout = slots, heads, keys, *mask.stride()[:2], mask.stride(3), columns, self.kind.additive
 
         def write(mask: Tensor, offsets: Tensor | None, seed: Tensor | None) -> Tensor:
@@ -116,42 +146,50 @@ class _Launcher:
             return lists
 
         lists = once_for_mask((sequences, layout), write, problem.mask, problem.k_offsets, problem.seed)
-        return (lists, lists.stride(0), lists.stride(1) if heads > 1 else 0, slots), _NO_MASK_LAYOUT
+        return lists, lists.stride(0), lists.stride(1) if heads > 1 else 0, slots
 
-    def _survey(self, problem: Attention, mask: Tensor) -> tuple[Any, tuple[int, ...]]:
+    def _survey(
+        self, problem: Attention, mask: Tensor, aligned: Tensor, layout: tuple[int, ...]
+    ) -> _MaskArgument:
         assert problem.mask is not None
-        gpu, sequences, queries = self.gpu, self.sequences, mask.shape[2]
+        gpu, window = self.gpu, problem.window
         batch, _, keys, _ = problem.k.shape
-        heads, slots = self.heads if mask.stride(1) else 1, _UNIT * (batch * keys // _UNIT + 1)
-        aligned = mask if _is_aligned(mask) else once_for_mask("aligned", _aligned_copy, problem.mask)
-        strides = aligned.expand(*mask.shape[:3], -1).stride()[:3]
-        layout = *(stride // _UNIT for stride in strides), queries, aligned.shape[3] // _UNIT
-        lengths = sequences, heads, problem.q.shape[2], keys
+        heads, slots = self.heads if mask.stride(1) else 1, UNIT * (batch * keys // UNIT + 1)
+        lengths = self.sequences, heads, problem.q.shape[2], keys
         planes, programs = (2 * slots * (heads > 1), slots), heads * self._tiles(keys, triton_masks.SURVEYED)
-        kind = self.kind._replace(width=0, channels=0, dropout=False, natural=False, precision="")
+        kind = self.kind._replace(width=0, channels=0, precision="")
+        kind = kind._replace(biased=False, grouped=False, dropout=False, natural=False)
 
         def write(mask: Tensor, copy: Tensor | None, *offsets: Tensor | None) -> Tensor:
             viewers = _library.empty((heads, 2, slots), mask, torch.int32)
             argument = mask if copy is None else copy, viewers, *planes
-            gpu.launch(
-                triton_masks.attention_survey_mask, programs, *offsets, argument, *lengths, *layout, kind
-            )
+            survey = triton_masks.attention_survey_mask
+            gpu.launch(survey, programs, *offsets, argument, *lengths, *layout, window, kind)
             return viewers
 
         others = None if aligned is mask else aligned, problem.q_offsets, problem.k_offsets
-        viewers = once_for_mask((lengths, kind), write, problem.mask, *others)
-        return (aligned, viewers, *planes), layout
+        return aligned, once_for_mask((lengths, window, kind), write, problem.mask, *others), *planes
+
+
+def _in_units(problem: Attention, mask: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """A full mask with rows of whole units, and its layout."""
+    assert problem.mask is not None
+    aligned = mask if _is_aligned(mask) else once_for_mask("aligned", _aligned_copy, problem.mask)
+    strides = aligned.expand(*mask.shape[:3], -1).stride()[:3]
+    return aligned, (*(stride // UNIT for stride in strides), mask.shape[2], aligned.shape[3] // UNIT)
 
 
 def _is_aligned(mask: Tensor) -> bool:
     *strides, step = mask.stride()
-    return step == 1 and not any(size % _UNIT for size in (*strides, mask.shape[3], mask.data_ptr()))
+    return step == 1 and not any(size % UNIT for size in (*strides, mask.shape[3], mask.data_ptr()))
 
 
 def _aligned_copy(mask: Tensor) -> Tensor:
-    """With rows of whole units. Nothing is copied along a dimension in which the mask broadcasts."""
+    """Nothing is copied along a dimension in which the mask broadcasts."""
     mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
-    if mask.shape[3] == 1:
-        return mask.repeat(1, 1, 1, _UNIT)
+    return mask.repeat(1, 1, 1, UNIT) if mask.shape[3] == 1 else _padded_copy(mask)
+
+
+def _padded_copy(mask: Tensor) -> Tensor:
     hidden = False if mask.dtype == torch.bool else -math.inf
-    return F.pad(mask, (0, _UNIT - mask.shape[3] % _UNIT), value=hidden).contiguous()
+    return F.pad(mask.detach(), (0, UNIT - mask.shape[3] % UNIT), value=hidden).contiguous()

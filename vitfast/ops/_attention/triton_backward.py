@@ -12,13 +12,15 @@ import triton.language as tl
 
 from vitfast.ops._attention.triton_tiles import (
     HIDDEN,
-    LENGTHS,
-    MASK_LAYOUT,
+    VARYING,
     Call,
+    ahead,
     find_tile,
     is_seen,
+    key_head,
     key_positions,
     key_terms,
+    load_bias,
     load_mask,
     load_tokens,
     masked_scores,
@@ -34,10 +36,10 @@ from vitfast.ops._attention.triton_tiles import (
 from vitfast.ops._triton.dropout import hash_rows, is_kept
 
 
-@triton.jit(do_not_specialize=LENGTHS + MASK_LAYOUT)
+@triton.jit(do_not_specialize=VARYING)
 def attention_grad_q(
     q,  # (batch, heads, queries, width), with its strides
-    k,  # (batch, heads, keys, width)
+    k,  # (batch, key heads, keys, width)
     v,  # as k
     out,  # as q, and so are the next two
     grad_out,
@@ -58,15 +60,22 @@ def attention_grad_q(
     mask_row,
     mask_rows,
     mask_columns,
+    Bias,
+    bias_rows,
+    bias_columns,
+    window,
+    group,
     threshold,
     keep_scale,
     scale,
     KIND: tl.constexpr,
     TILES: tl.constexpr,
 ):
-    offsets, shape = (QOffsets, KOffsets), (mask_rows, mask_columns)
-    strides = mask_sequence, mask_head, mask_row
-    call = Call(offsets, mask, Hashes, sequences, heads, queries, keys, strides, shape, threshold, scale)
+    offsets, bias = (QOffsets, KOffsets), (Bias, bias_rows, bias_columns)
+    layout = mask_sequence, mask_head, mask_row, mask_rows, mask_columns
+    call = Call(
+        offsets, mask, layout, bias, Hashes, sequences, heads, queries, keys, window, group, threshold, scale
+    )
     head, first = find_tile(call, 0, TILES.owned, KIND)
     if (first < 0) | (first >= head.queries):
         return
@@ -78,7 +87,7 @@ def attention_grad_q(
         load_tokens(grad_out, head, tokens, valid, KIND),
         load_tokens(out, head, tokens, valid, KIND),
     )
-    top, log_total = _load_stats(Stats, numbers, valid, KIND)
+    top, log_total = load_stats(Stats, numbers, valid, KIND)
 
     delta = tl.sum(upstream.to(tl.float32) * outputs.to(tl.float32), 1)
     tl.store(Terms + 2 * numbers, delta, valid)
@@ -95,17 +104,17 @@ def attention_grad_q(
 def _accumulate_q(grads, given, scores, kept, keys, values, call, KIND: tl.constexpr):
     upstream, top, log_total, delta, keep_scale = given
     grad_weights = product(upstream, tl.trans(values), None, KIND)
-    weights = _weights(scores, top, log_total, call, KIND)
-    return product(_grad_scores(weights, grad_weights, delta, kept, keep_scale, KIND), keys, grads, KIND)
+    weights = weights_of(scores, top, log_total, call, KIND)
+    return product(grad_of_scores(weights, grad_weights, delta, kept, keep_scale, KIND), keys, grads, KIND)
 
 
-@triton.jit(do_not_specialize=LENGTHS + MASK_LAYOUT)
+@triton.jit(do_not_specialize=VARYING)
 def attention_grad_kv(
     q,  # (batch, heads, queries, width), with its strides
-    k,  # (batch, heads, keys, width)
+    k,  # (batch, key heads, keys, width)
     v,  # as k
     grad_out,  # as q
-    grad_k,  # as k
+    grad_k,  # (batch, heads, keys, width): the heads of a group are added up later
     grad_v,
     Stats,  # (batch, heads, queries, 2), from forward
     Terms,  # the same shape, from attention_grad_q
@@ -123,15 +132,22 @@ def attention_grad_kv(
     mask_row,
     mask_rows,
     mask_columns,
+    Bias,
+    bias_rows,
+    bias_columns,
+    window,
+    group,
     threshold,
     keep_scale,
     scale,
     KIND: tl.constexpr,
     TILES: tl.constexpr,
 ):
-    offsets, shape = (QOffsets, KOffsets), (mask_rows, mask_columns)
-    strides = mask_sequence, mask_head, mask_row
-    call = Call(offsets, mask, Hashes, sequences, heads, queries, keys, strides, shape, threshold, scale)
+    offsets, bias = (QOffsets, KOffsets), (Bias, bias_rows, bias_columns)
+    layout = mask_sequence, mask_head, mask_row, mask_rows, mask_columns
+    call = Call(
+        offsets, mask, layout, bias, Hashes, sequences, heads, queries, keys, window, group, threshold, scale
+    )
     head, first = find_tile(call, 1, TILES.owned, KIND)
     if (first < 0) | (first >= head.keys):
         return
@@ -142,7 +158,8 @@ def attention_grad_kv(
         positions = tl.where(listed, key_positions(call, head, slots, listed, KIND), slots)
     tokens, seen = head.k_start + positions, is_seen(call, head, slots, positions, slots < count, KIND)
     biases, hashes = key_terms(call, head, slots, seen, KIND)
-    tile = load_tokens(k, head, tokens, seen, KIND), load_tokens(v, head, tokens, seen, KIND)
+    shared = key_head(call, head, KIND)
+    tile = load_tokens(k, shared, tokens, seen, KIND), load_tokens(v, shared, tokens, seen, KIND)
     given = tile, positions[:, None], hashes[:, None], Stats, Terms, keep_scale
     inputs = q, grad_out, biases[:, None], positions[:, None]
 
@@ -152,6 +169,9 @@ def attention_grad_kv(
         Firsts, Ends = viewer_pointers(call, head, slots)
         end = tl.minimum(tl.max(tl.load(Ends, seen, 0)), end)  # clamped, as wrong offsets mix up viewers
         begin = tl.maximum(tl.min(tl.where(seen, tl.load(Firsts, seen, 0), end)), 0)
+    elif KIND.windowed:
+        end = tl.minimum(tl.max(tl.where(seen, positions + window + 1, 0)), end)
+        begin = tl.maximum(tl.min(tl.where(seen, positions - ahead(call, KIND), end)), 0)
     zeros = tl.zeros(tile[0].shape, tl.float32)
     grads, edge = (zeros, zeros), split_edge(begin, end, TILES)
     if TILES.edge:  # loaded now, so that its wait is the keys' wait
@@ -179,7 +199,8 @@ def _load_queries(inputs, call, head, rows, KIND: tl.constexpr):
         load_tokens(q, head, tokens, valid, KIND),
         load_tokens(grad_out, head, tokens, valid, KIND),
     )
-    return rows, queries, upstream, terms
+    biases = load_bias(call, head.index, rows[None, :], positions) if KIND.biased else terms
+    return rows, queries, upstream, (terms, biases)
 
 
 @triton.jit
@@ -187,7 +208,7 @@ def _accumulate_kv(grads, given, loaded, call, head, KIND: tl.constexpr):
     tile, positions, column_hashes, Stats, Terms, keep_scale = given
     rows, queries, upstream, terms = loaded
     numbers, valid = head.first_row + rows, rows < head.queries
-    top, log_total = _load_stats(Stats, numbers, valid, KIND)
+    top, log_total = load_stats(Stats, numbers, valid, KIND)
     delta = tl.load(Terms + 2 * numbers, valid, 0.0)
     kept = True
     if KIND.dropout:
@@ -197,15 +218,15 @@ def _accumulate_kv(grads, given, loaded, call, head, KIND: tl.constexpr):
     products = score_products(queries, tile[0], True, KIND)
     grad_weights = product(tile[1], tl.trans(upstream), None, KIND)
     scores = masked_scores(products, call, terms, rows[None, :], positions, KIND)
-    weights = _weights(scores, top[None, :], log_total[None, :], call, KIND)
-    grad_scores = _grad_scores(weights, grad_weights, delta[None, :], kept, keep_scale, KIND)
+    weights = weights_of(scores, top[None, :], log_total[None, :], call, KIND)
+    grad_scores = grad_of_scores(weights, grad_weights, delta[None, :], kept, keep_scale, KIND)
     if KIND.dropout:
         weights = tl.where(kept, weights, 0.0)
     return product(grad_scores, queries, grads[0], KIND), product(weights, upstream, grads[1], KIND)
 
 
 @triton.jit
-def _load_stats(Stats, numbers, valid, KIND: tl.constexpr):
+def load_stats(Stats, numbers, valid, KIND: tl.constexpr):
     top = tl.load(Stats + 2 * numbers, valid, 0.0)
     if KIND.natural:  # past the end, a large bias would otherwise give an infinite weight
         top = tl.where(valid, top, -HIDDEN)
@@ -213,12 +234,12 @@ def _load_stats(Stats, numbers, valid, KIND: tl.constexpr):
 
 
 @triton.jit
-def _weights(scores, top, log_total, call, KIND: tl.constexpr):
+def weights_of(scores, top, log_total, call, KIND: tl.constexpr):
     return tl.exp2(tl.fma(scores - top, to_base_2(call, KIND), -log_total))
 
 
 @triton.jit
-def _grad_scores(weights, grad_weights, delta, kept, keep_scale, KIND: tl.constexpr):
+def grad_of_scores(weights, grad_weights, delta, kept, keep_scale, KIND: tl.constexpr):
     if KIND.dropout:
         return weights * tl.fma(tl.where(kept, grad_weights, 0.0), keep_scale, -delta)
     else:

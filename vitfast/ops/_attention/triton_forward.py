@@ -11,8 +11,7 @@ import triton.language as tl
 
 from vitfast.ops._attention.triton_tiles import (
     HIDDEN,
-    LENGTHS,
-    MASK_LAYOUT,
+    VARYING,
     Call,
     find_tile,
     load_tokens,
@@ -24,10 +23,10 @@ from vitfast.ops._attention.triton_tiles import (
 from vitfast.ops._triton.dropout import hash_rows
 
 
-@triton.jit(do_not_specialize=LENGTHS + MASK_LAYOUT)
+@triton.jit(do_not_specialize=VARYING)
 def attention_forward(
     q,  # (batch, heads, queries, width), with its strides
-    k,  # (batch, heads, keys, width)
+    k,  # (batch, key heads, keys, width)
     v,  # as k
     out,  # as q
     Stats,  # (batch, heads, queries, 2)
@@ -45,15 +44,22 @@ def attention_forward(
     mask_row,
     mask_rows,  # and its shape
     mask_columns,
+    Bias,  # contiguous (heads, bias_rows, bias_columns units), or None
+    bias_rows,
+    bias_columns,
+    window,  # or None
+    group,  # how many heads share a key head, or None for one
     threshold,  # dropout's
     keep_scale,
     scale,
     KIND: tl.constexpr,
     TILES: tl.constexpr,
 ):
-    offsets, shape = (QOffsets, KOffsets), (mask_rows, mask_columns)
-    strides = mask_sequence, mask_head, mask_row
-    call = Call(offsets, mask, Hashes, sequences, heads, queries, keys, strides, shape, threshold, scale)
+    offsets, bias = (QOffsets, KOffsets), (Bias, bias_rows, bias_columns)
+    layout = mask_sequence, mask_head, mask_row, mask_rows, mask_columns
+    call = Call(
+        offsets, mask, layout, bias, Hashes, sequences, heads, queries, keys, window, group, threshold, scale
+    )
     head, first = find_tile(call, 0, TILES.owned, KIND)
     if (first < 0) | (first >= head.queries):
         return

@@ -24,6 +24,7 @@ from vitfast.ops._attention.triton_tiles import (
     POSITIONS,
     Call,
     find_tile,
+    in_band,
     load_mask,
     shows,
     span,
@@ -76,7 +77,7 @@ def attention_list_keys(
     tl.store(List + COUNT * slots, count)
 
 
-@triton.jit(do_not_specialize=LENGTHS[:-1] + MASK_LAYOUT)
+@triton.jit(do_not_specialize=(*LENGTHS, *MASK_LAYOUT, "window"))
 def attention_survey_mask(
     QOffsets,  # all as in attention_forward, where `heads` counts the mask's
     KOffsets,
@@ -90,12 +91,12 @@ def attention_survey_mask(
     mask_row,
     mask_rows,
     mask_columns,
+    window,
     KIND: tl.constexpr,
 ):
     """A program goes down one tile of the mask's columns, and writes their viewers."""
-    offsets, shape = (QOffsets, KOffsets), (mask_rows, mask_columns)
-    strides = mask_sequence, mask_head, mask_row
-    call = Call(offsets, mask, None, sequences, heads, queries, keys, strides, shape, 0, 0)
+    offsets, layout = (QOffsets, KOffsets), (mask_sequence, mask_head, mask_row, mask_rows, mask_columns)
+    call = Call(offsets, mask, layout, None, None, sequences, heads, queries, keys, window, None, 0, 0)
     head, first = find_tile(call, 1, _SURVEYED, KIND)
     if (first < 0) | (first >= head.keys):
         return
@@ -105,8 +106,8 @@ def attention_survey_mask(
     for start in range(0, head.queries, _SURVEYED):
         rows = start + tl.arange(0, _SURVEYED)[:, None]
         sees = shows(load_mask(call, head, rows, columns[None, :], KIND), KIND.additive)
-        if KIND.causal:
-            sees &= columns[None, :] <= rows
+        if KIND.causal or KIND.windowed:
+            sees &= in_band(call, rows, columns[None, :], KIND)
         firsts = tl.minimum(firsts, tl.min(tl.where(sees, rows, head.queries), 0))
         ends = tl.maximum(ends, tl.max(tl.where(sees, rows + 1, 0), 0))
     Firsts, Ends = viewer_pointers(call, head, columns)

@@ -6,22 +6,25 @@ q, k, v and their like arrive as (pointer, batch, head, token and channel stride
 A key that no query sees is never loaded, since it may hold anything.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from vitfast.ops._attention.problem import UNIT
 from vitfast.ops._triton.dropout import is_kept
+from vitfast.ops._triton.rounding import as_operand, nearest_tf32
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 HIDDEN = tl.constexpr(float("-inf"))
 COUNT, POSITIONS, BIASES, HASHES, PLANES = (tl.constexpr(plane) for plane in range(5))  # of a key list
-MASK_UNIT = tl.constexpr(16)  # a full mask's strides and width count this many elements, so it loads wide
+MASK_UNIT = tl.constexpr(UNIT)  # the strides and widths of a full mask and a bias count in these
 _PROBES = tl.constexpr(512)
 
 # Triton would compile a kernel again whenever one of these became, or ceased to be, 1 or a multiple of 16.
-LENGTHS = ("QOffsets", "KOffsets", "sequences", "heads", "queries", "keys", "threshold")
+LENGTHS = ("QOffsets", "KOffsets", "sequences", "heads", "queries", "keys")
 MASK_LAYOUT = ("mask_sequence", "mask_head", "mask_row", "mask_rows", "mask_columns")
+VARYING = (*LENGTHS, *MASK_LAYOUT, "bias_rows", "bias_columns", "window", "group", "threshold")
 
 
 class Kind(NamedTuple):
@@ -31,6 +34,9 @@ class Kind(NamedTuple):
     channels: int  # the width, padded to a power of two
     packed: bool
     causal: bool
+    windowed: bool
+    biased: bool
+    grouped: bool
     dropout: bool
     listed: bool  # a mask that is the same for every query, read from its key list
     masked: bool  # any other mask, read tile by tile
@@ -41,34 +47,35 @@ class Kind(NamedTuple):
 
 
 class Call(NamedTuple):
-    """The arguments that all three kernels take."""
+    """The arguments that all the kernels take."""
 
-    offsets: Any  # of queries and of keys, if packed
-    mask: (
-        Any  # a key list's (pointer, sequence, head, plane strides), or (mask, viewers, head, plane strides)
-    )
-    Hashes: Any  # dropout's, by key position, where no list holds them
-    sequences: Any
-    heads: Any
-    queries: Any
-    keys: Any
-    mask_strides: Any  # by sequence, head and row
-    mask_shape: Any  # rows and columns
-    threshold: Any
-    scale: Any
+    offsets: tuple[tl.tensor | None, ...]  # of queries and of keys, if packed
+    # A key list's (pointer, sequence, head, plane strides), or (mask, viewers, head, plane strides).
+    mask: tuple[tl.tensor, ...] | None
+    mask_layout: tuple[tl.tensor, ...]  # strides by sequence, head and row; then rows and columns
+    bias: tuple[tl.tensor, ...] | None  # its pointer, rows and columns
+    Hashes: tl.tensor | None  # dropout's, by key position, where no list holds them
+    sequences: tl.tensor
+    heads: tl.tensor
+    queries: tl.tensor
+    keys: tl.tensor
+    window: tl.tensor | None
+    group: tl.tensor | None
+    threshold: tl.tensor
+    scale: tl.tensor
 
 
 class Head(NamedTuple):
     """One head of one sequence."""
 
-    sequence: Any
-    index: Any
-    batch: Any
-    q_start: Any
-    k_start: Any
-    queries: Any
-    keys: Any
-    first_row: Any  # its first query among all heads' queries, which numbers statistics and dropout
+    sequence: tl.tensor
+    index: tl.tensor
+    batch: tl.tensor
+    q_start: tl.tensor
+    k_start: tl.tensor
+    queries: tl.tensor
+    keys: tl.tensor
+    first_row: tl.tensor  # its first query among all heads' queries, which numbers statistics and dropout
 
 
 @triton.jit
@@ -81,17 +88,48 @@ def find_tile(call, SIDE: tl.constexpr, SIZE: tl.constexpr, KIND: tl.constexpr):
     if KIND.packed:
         tokens = call.keys if SIDE else call.queries
         sequence = _find_sequence(call.offsets[SIDE], call.sequences, tokens, tile, SIZE)
-        q_start, queries = span(call.offsets[0], sequence, call.queries)
-        k_start, keys = span(call.offsets[1], sequence, call.keys)
-        tile -= (k_start if SIDE else q_start) // SIZE + sequence
-        batch = 0
+        head = head_at(call, sequence, index, KIND)
+        tile -= (head.k_start if SIDE else head.q_start) // SIZE + sequence
     else:
         tiles = tl.cdiv(call.keys if SIDE else call.queries, SIZE)
-        sequence, tile = tile // tiles, tile % tiles
+        head, tile = head_at(call, tile // tiles, index, KIND), tile % tiles
+    return head, tile * SIZE
+
+
+@triton.jit
+def head_at(call, sequence, index, KIND: tl.constexpr):
+    if KIND.packed:
+        q_start, queries = span(call.offsets[0], sequence, call.queries)
+        k_start, keys = span(call.offsets[1], sequence, call.keys)
+        batch = 0
+    else:
         batch, q_start, k_start, queries, keys = sequence, 0, 0, call.queries, call.keys
-    sequence, index, batch = sequence.to(tl.int64), index.to(tl.int64), tl.cast(batch, tl.int64)
+    sequence, index, batch = tl.cast(sequence, tl.int64), index.to(tl.int64), tl.cast(batch, tl.int64)
     first_row = (batch * call.heads + index) * call.queries + q_start
-    return Head(sequence, index, batch, q_start, k_start, queries, keys, first_row), tile * SIZE
+    return Head(sequence, index, batch, q_start, k_start, queries, keys, first_row)
+
+
+@triton.jit
+def key_head(call, head, KIND: tl.constexpr):
+    """The head of k and v that serves `head`."""
+    index = (head.index.to(tl.int32) // call.group).to(tl.int64) if KIND.grouped else head.index
+    return Head(
+        head.sequence, index, head.batch, head.q_start, head.k_start, head.queries, head.keys, head.first_row
+    )
+
+
+@triton.jit
+def ahead(call, KIND: tl.constexpr):
+    """How far past its own position a query sees, under causality or a window."""
+    return 0 if KIND.causal else call.window
+
+
+@triton.jit
+def in_band(call, rows, columns, KIND: tl.constexpr):
+    sees = columns <= rows + ahead(call, KIND)
+    if KIND.windowed:
+        sees &= columns >= rows - call.window
+    return sees
 
 
 @triton.jit
@@ -153,8 +191,8 @@ def visible_keys(call, head, KIND: tl.constexpr):
     """How many slots some query may see. They come first."""
     if KIND.listed:
         return tl.load(list_plane(call, head, COUNT))
-    elif KIND.causal:
-        return tl.minimum(head.keys, head.queries)
+    elif KIND.causal or KIND.windowed:
+        return tl.minimum(head.keys, head.queries + ahead(call, KIND))
     else:
         return head.keys
 
@@ -180,8 +218,8 @@ def is_seen(call, head, slots, positions, valid, KIND: tl.constexpr):
     """Which of the `valid` slots some query sees."""
     if KIND.masked:
         return tl.load(viewer_pointers(call, head, slots)[1], valid, 0) > 0
-    elif KIND.listed and KIND.causal:
-        return valid & (positions < head.queries)
+    elif KIND.listed and (KIND.causal or KIND.windowed):
+        return valid & (positions < head.queries + ahead(call, KIND))
     else:
         return valid
 
@@ -200,14 +238,21 @@ def key_terms(call, head, slots, valid, KIND: tl.constexpr):
 @triton.jit
 def load_mask(call, head, rows, columns, KIND: tl.constexpr):
     """A tile of the mask. Rows outside the sequence, and all that lies outside the mask, are hidden."""
-    sequence_stride, head_stride, row_stride = call.mask_strides
+    sequence_stride, head_stride, row_stride, mask_rows, mask_columns = call.mask_layout
     if KIND.by_row:
         columns %= MASK_UNIT
     units = head.sequence * sequence_stride + head.index * head_stride + rows.to(tl.int64) * row_stride
-    inside = (rows < tl.minimum(head.queries, call.mask_shape[0])) & (
-        columns < call.mask_shape[1] * MASK_UNIT
-    )
+    inside = (rows < tl.minimum(head.queries, mask_rows)) & (columns < mask_columns * MASK_UNIT)
     return tl.load(call.mask[0] + units * MASK_UNIT + columns, inside, HIDDEN if KIND.additive else 0)
+
+
+@triton.jit
+def load_bias(call, index, rows, columns):
+    Bias, bias_rows, bias_columns = call.bias
+    units = (index.to(tl.int64) * bias_rows + rows) * bias_columns
+    return tl.load(
+        Bias + units * MASK_UNIT + columns, (rows < bias_rows) & (columns < bias_columns * MASK_UNIT), 0.0
+    )
 
 
 @triton.jit
@@ -220,7 +265,8 @@ def shows(mask, ADDITIVE: tl.constexpr):
 
 @triton.jit
 def product(a, b, total, KIND: tl.constexpr):
-    return tl.dot(a.to(b.dtype), b, total, input_precision=KIND.precision)
+    a, b = as_operand(a.to(b.dtype), KIND.precision), as_operand(b, KIND.precision)
+    return tl.dot(a, b, total, input_precision=KIND.precision)
 
 
 @triton.jit
@@ -232,13 +278,13 @@ def score_products(queries, keys, TRANSPOSED: tl.constexpr, KIND: tl.constexpr):
         total = _pair(q_low, k_high, None, TRANSPOSED)
         return _pair(q_high, k_high, _pair(q_high, k_low, total, TRANSPOSED), TRANSPOSED)
     else:
-        return _pair(queries, keys, None, TRANSPOSED)
+        return _pair(as_operand(queries, KIND.precision), as_operand(keys, KIND.precision), None, TRANSPOSED)
 
 
 @triton.jit
 def _split(values):
     """The nearest TF32 values, and what they leave out."""
-    high = ((values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    high = nearest_tf32(values)
     return high, values - high
 
 
@@ -251,17 +297,20 @@ def _pair(queries, keys, total, TRANSPOSED: tl.constexpr):
 
 
 @triton.jit
-def masked_scores(products, call, mask, rows, columns, KIND: tl.constexpr):
-    """`mask` is a tile of the mask, or a list's biases. It and the positions broadcast against `products`."""
+def masked_scores(products, call, terms, rows, columns, KIND: tl.constexpr):
+    """`terms` are a tile of the mask or a list's biases, and a tile of the bias. All broadcast together."""
     scores = products
+    mask, bias = terms
     if KIND.natural:
         scores *= call.scale
+    if KIND.biased:
+        scores += bias.to(tl.float32)
     if KIND.additive:
         scores += mask.to(tl.float32)
     if KIND.masked:
         scores = tl.where(shows(mask, KIND.additive), scores, HIDDEN)
-    if KIND.causal:
-        scores = tl.where(columns <= rows, scores, HIDDEN)
+    if KIND.causal or KIND.windowed:
+        scores = tl.where(in_band(call, rows, columns, KIND), scores, HIDDEN)
     return scores
 
 
@@ -293,8 +342,10 @@ def stream_keys(
     begin, end = 0, visible_keys(call, head, KIND)
     if KIND.masked:
         begin, end = _keys_in_view(call, head, tile[0], end, TILES.owned)
-    if KIND.causal:
-        end = tl.minimum(end, tile[0] + TILES.owned)  # no key's position is less than its slot
+    elif KIND.windowed:
+        begin = _slots_before(call, head, tile[0] - call.window, end, KIND) // MASK_UNIT * MASK_UNIT
+    if KIND.causal or KIND.windowed:  # no key's position is less than its slot
+        end = tl.minimum(end, tile[0] + TILES.owned + ahead(call, KIND))
 
     edge = split_edge(begin, end, TILES)
     if TILES.edge:  # loaded now, so that its wait is the queries' wait
@@ -306,6 +357,19 @@ def stream_keys(
         if edge < end:
             state = _step(STEP, state, given, tile, last, call, edge, end, KIND)
     return state
+
+
+@triton.jit
+def _slots_before(call, head, position, slots, KIND: tl.constexpr):
+    """How many of the first `slots` hold keys that lie before `position`."""
+    count = tl.maximum(tl.minimum(position, slots), 0)
+    if KIND.listed:
+        most, count = count, 0
+        for start in range(0, most, _PROBES):
+            probes = start + tl.arange(0, _PROBES)
+            before = (probes < most) & (key_positions(call, head, probes, probes < most, KIND) < position)
+            count += tl.sum(before.to(tl.int32))
+    return count
 
 
 @triton.jit
@@ -325,20 +389,17 @@ def _keys_in_view(call, head, first_row, keys, ROWS: tl.constexpr):
 @triton.jit
 def _load_keys(k, v, call, head, tile, start, end, SIZE: tl.constexpr, KIND: tl.constexpr):
     """All that a step reads. None of it is loaded under a branch, where it could not be prefetched."""
-    slots = start + tl.arange(0, SIZE)
-    if KIND.masked:
-        slots = start // MASK_UNIT * MASK_UNIT + tl.arange(
-            0, SIZE
-        )  # the same, in a form that shows alignment
+    if KIND.masked or KIND.biased:
+        start = start // MASK_UNIT * MASK_UNIT  # the same, in a form that shows alignment
+    slots, rows = start + tl.arange(0, SIZE), tile[0] + tl.arange(0, tile[1].shape[0])[:, None]
     positions = key_positions(call, head, slots, slots < end, KIND)
     tokens, seen = head.k_start + positions, is_seen(call, head, slots, positions, slots < end, KIND)
     biases, hashes = key_terms(call, head, slots, slots < end, KIND)
-    terms = biases[None, :]
-    if KIND.masked:
-        rows = tile[0] + tl.arange(0, tile[1].shape[0])
-        terms = load_mask(call, head, rows[:, None], slots[None, :], KIND)
-    keys, values = load_tokens(k, head, tokens, seen, KIND), load_tokens(v, head, tokens, seen, KIND)
-    return positions, keys, values, terms, hashes
+    mask = load_mask(call, head, rows, slots[None, :], KIND) if KIND.masked else biases[None, :]
+    bias = load_bias(call, head.index, rows, positions[None, :]) if KIND.biased else mask
+    shared = key_head(call, head, KIND)
+    keys, values = load_tokens(k, shared, tokens, seen, KIND), load_tokens(v, shared, tokens, seen, KIND)
+    return positions, keys, values, (mask, bias), hashes
 
 
 @triton.jit
