@@ -40,7 +40,7 @@ def test_query(record, tiny, tmp_path, monkeypatch):
 
 
 def peak_of_indexing(folder, encoder):
-    assert PhotoIndex(folder, encoder, folder / ".index").update().unreadable == 0
+    assert PhotoIndex(folder, encoder, folder / ".index", batch_size=100).update().unreadable == 0
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
 
 

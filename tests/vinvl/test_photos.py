@@ -113,6 +113,15 @@ def test_white_reaches_the_picture(vitfast, models, detector, tmp_path, command,
     assert found == scores_in(vitfast(command, tmp_path / "plain.png", *options))
 
 
+@pytest.mark.parametrize(("kind", "model", "room"), [(Answerer, "vqa", 11), (Matcher, "retrieval", 22)])
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_text_that_is_cut_gets_a_warning(models, detector, photos, kind, model, room):
+    reader, path = kind(models / model, detector), photos / "photo_001.png"
+    with pytest.warns(UserWarning, match=f"reads only {room} tokens"):
+        (cut,) = reader(path, "a " * room + "b")
+    assert cut.score == reader(path, "a " * room)[0].score
+
+
 def scores_in(output):
     return [float(x) for x in re.findall(r'"score": (\S+)', output.out)]
 

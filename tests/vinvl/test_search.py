@@ -171,6 +171,14 @@ def test_oscar_ranks_the_shortlist_again(vitfast, photos, encoder, models, detec
     assert seen == 2 * shortlist
 
 
+@pytest.mark.gpu
+def test_a_gpu_finds_the_same(photos, encoder, tmp_path):
+    found, expected = (
+        PhotoIndex(photos, encoder, tmp_path / x, device=x).search("a") for x in ("cuda", "cpu")
+    )
+    assert dict(found) == pytest.approx(dict(expected), abs=2e-3)
+
+
 def test_mistakes_come_before_any_embedding(vitfast, photos, encoder, models, tmp_path):
     before = (photos / "photo_001.png").read_bytes()
     (tmp_path / "empty").mkdir()

@@ -130,6 +130,11 @@ class Inputs:
         kept = filter(is_coco_name, names) if self.layout.coco_tags else names
         return self.tokenizer.encode(" ".join(kept)) if self.layout.use_tags else []
 
+    def room_beside(self, tags: list[int]) -> int:
+        """The most pieces that a question keeps."""
+        length = self.layout.max_seq_length
+        return max((length - 2) // 2, length - 3 - len(tags)) if tags else length - 2
+
     def first_segment(self, text: str, room: int) -> list[int]:
         return self._enclosed(self.tokenizer.encode(text)[: room - 2])
 
@@ -146,8 +151,7 @@ class Inputs:
     def _balanced(self, pieces: list[int], image: Image) -> tuple[list[int], list[int]]:
         """Both segments, as if the longer lost its last piece, the tags on a tie, until they fit."""
         length, tags = self.layout.max_seq_length, self.tag_ids(image.names)
-        kept = max((length - 2) // 2, length - 3 - len(tags)) if tags else length - 2
-        first = self._enclosed(pieces[:kept])
+        first = self._enclosed(pieces[: self.room_beside(tags)])
         return first, self.second_segment(tags[: length - 1 - len(first)], length - len(first))
 
     def _enclosed(self, pieces: list[int]) -> list[int]:

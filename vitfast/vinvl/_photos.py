@@ -1,8 +1,9 @@
 """From a picture to a caption, an answer or a match score: the detector, then a fine-tuned OSCAR+."""
 
 import os
+import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -10,6 +11,9 @@ from vitfast.vinvl._extractor import RegionExtractor
 from vitfast.vinvl._model import AttrRCNN
 from vitfast.vinvl._pictures import Picture
 from vitfast.vinvl._regions import Regions
+
+if TYPE_CHECKING:
+    from vitfast.oscar import Image
 
 Name = str | os.PathLike[str]
 
@@ -63,7 +67,7 @@ class _Reader:
         autocast = detector.dtype if precision is None else torch.float32
         freeze(self._pipeline.to(detector.model.device, autocast).model, precision=precision)
 
-    def _look(self, picture: Picture | Regions) -> Any:
+    def _look(self, picture: Picture | Regions) -> "Image":
         from vitfast.oscar import Image
 
         regions = picture if isinstance(picture, Regions) else self.extractor(picture)
@@ -71,6 +75,10 @@ class _Reader:
             raise ValueError(f"these regions are {width} wide, but the model reads {self.extractor.width}")
         features = regions.features.reshape(len(regions), self.extractor.width)
         return Image(features, regions.names, regions.scores.tolist())
+
+    def _warn_if_cut(self, text: str, room: int) -> None:
+        if len(self._pipeline.tokenizer.encode(text)) > room:
+            warnings.warn(f"OSCAR+ reads only {room} tokens of {text!r:.60}", stacklevel=3)
 
 
 class Captioner(_Reader):
@@ -116,7 +124,10 @@ class Answerer(_Reader):
         """The best answers. For several questions, pass `extractor(picture)` to run the detector once."""
         if top < 1:
             raise ValueError(f"top must be at least 1, not {top}")
-        (answers,) = self._pipeline.answer(checked_texts("question", [question]), [self._look(picture)], top)
+        checked_texts("question", [question])
+        image, inputs = self._look(picture), self._pipeline.inputs
+        self._warn_if_cut(question, inputs.room_beside(inputs.tag_ids(image.names)))
+        (answers,) = self._pipeline.answer([question], [image], top)
         return [Scored(*answer) for answer in answers]
 
 
@@ -136,6 +147,8 @@ class Matcher(_Reader):
     def __call__(self, picture: Picture | Regions, texts: str | Iterable[str]) -> list[Scored]:
         """Each text in turn, with the probability that it describes the picture."""
         texts = checked_texts("texts", [texts] if isinstance(texts, str) else list(texts))
+        for text in texts:
+            self._warn_if_cut(text, self._pipeline.setup.layout.max_seq_length - 2)
         scores = self._pipeline.match(texts, [self._look(picture)])[0].tolist()
         return [Scored(*pair) for pair in zip(texts, scores, strict=True)]
 
