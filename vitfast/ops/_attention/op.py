@@ -1,13 +1,12 @@
 """Attention's kernels as torch ops. Forward saves two statistics a row; backward recomputes the rest."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from vitfast.ops import _library
 from vitfast.ops._attention import reference
-from vitfast.ops._attention.problem import UNIT, Attention, as_batch
+from vitfast.ops._attention.problem import UNIT, Attention, sizes_of
+from vitfast.ops._library import Argument, Context
 from vitfast.ops._verification import Sample, Trial, like
 
 _PROBLEM = (
@@ -18,32 +17,30 @@ _PROBLEM = (
 
 def _empty_like(tensor: Tensor) -> Tensor:
     """Heads that were split from a projection stay interleaved, so that merging them again is a view."""
-    interleaved = tensor.dim() == 4 and tensor.stride(1) < tensor.stride(2)
+    strides = tensor.stride()
+    interleaved = len(strides) == 4 and strides[1] < strides[2]
     return _library.empty(tensor.shape, tensor, order=(0, 2, 1, 3) if interleaved else None)
 
 
 def _empty_stats(q: Tensor) -> Tensor:
-    rows = q.shape[:3] if q.dim() == 4 else (1, q.shape[1], q.shape[0])
-    return _library.empty((*rows, 2), q, torch.float32)
+    batch, heads, queries, _ = sizes_of(q)
+    return _library.empty((batch, heads, queries, 2), q, torch.float32)
 
 
-def _allocate_forward(backend: str, q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _allocate_forward(backend: str, q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return _empty_like(q), _empty_stats(q)
 
 
-def _allocate_result(backend: str, q: Tensor, *_: Any) -> tuple[Tensor, None]:
-    return _empty_like(q), None
+def _allocate_result(backend: str, q: Tensor, *_: object) -> tuple[Tensor, Tensor | None]:
+    return _empty_like(q), _empty_stats(q) if backend == "triton" else None
 
 
-def _launch_forward(outputs: tuple[Tensor, Any], backend: str, *fields: Any) -> None:
-    problem, (out, stats) = Attention(*fields), outputs
-    if backend == "triton":
-        problem, out, stats = problem.batched(), as_batch(out), _empty_stats(out) if stats is None else stats
-    _library.kernels(__package__, backend).forward(problem, out, stats)
+def _launch_forward(outputs: tuple[Tensor, Tensor | None], backend: str, *fields: Argument) -> None:
+    _library.kernels(__package__, backend).forward(Attention(*fields), *outputs)
 
 
 def _allocate_backward(
-    backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any
+    backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: object
 ) -> tuple[Tensor, Tensor, Tensor]:
     if k.shape[1] == q.shape[1]:
         return _empty_like(q), _empty_like(k), _empty_like(v)
@@ -59,17 +56,13 @@ def _sum_groups(grads: tuple[Tensor, ...], k: Tensor) -> tuple[Tensor, ...]:
 
 
 def _launch_backward(
-    grads: tuple[Tensor, ...], backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, *fields: Any
+    grads: tuple[Tensor, ...], backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, *fields: Argument
 ) -> None:
-    problem = Attention(*fields)
-    if backend == "triton":
-        problem, out, grad_out = problem.batched(), as_batch(out), as_batch(grad_out)
-        grads = tuple(map(as_batch, grads))
-    _library.kernels(__package__, backend).backward(problem, out, stats, grad_out, grads)
+    _library.kernels(__package__, backend).backward(Attention(*fields), out, stats, grad_out, grads)
 
 
 def _allocate_bias_backward(
-    backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, *fields: Any
+    backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, *fields: Argument
 ) -> Tensor:
     bias = Attention(*fields).bias
     assert bias is not None
@@ -78,12 +71,9 @@ def _allocate_bias_backward(
 
 
 def _launch_bias_backward(
-    grad_bias: Tensor, backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, *fields: Any
+    grad_bias: Tensor, backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, *fields: Argument
 ) -> None:
-    problem = Attention(*fields)
-    if backend == "triton":
-        problem, out, grad_out = problem.batched(), as_batch(out), as_batch(grad_out)
-    _library.kernels(__package__, backend).bias_backward(problem, out, stats, grad_out, grad_bias)
+    _library.kernels(__package__, backend).bias_backward(Attention(*fields), out, stats, grad_out, grad_bias)
 
 
 _QUERIES, _KEYS = 77, 75  # a whole tile, and a ragged one
@@ -93,7 +83,7 @@ def _shrunk(tensor: Tensor, tokens: int, heads: int = 2) -> Sample | None:
     return like(tensor, *((tokens, heads) if tensor.dim() == 3 else (2, heads, tokens)), tensor.shape[-1])
 
 
-def _miniature(backend: str, *fields: Any) -> list[Any]:
+def _miniature(backend: str, *fields: Argument) -> list[Argument]:
     q, k, v, mask, q_offsets, _, seed, dropout_p, causal, scale, window, bias = Attention(*fields)
     queries = 1 if q.dim() == 4 and q.shape[2] == 1 else _QUERIES
     key_heads = 2 if k.shape[1] == q.shape[1] else 1
@@ -106,7 +96,7 @@ def _miniature(backend: str, *fields: Any) -> list[Any]:
     return [backend, *tensors, offsets, offsets, like(seed), *settings, like(bias, 1, 2, queries, _KEYS)]
 
 
-def _with_offsets(backend: str, *fields: Any) -> list[Any]:
+def _with_offsets(backend: str, *fields: Argument) -> list[Argument]:
     problem = Attention(*fields)
     for offsets, tokens in ((problem.q_offsets, _QUERIES), (problem.k_offsets, _KEYS)):
         if offsets is not None:
@@ -115,17 +105,23 @@ def _with_offsets(backend: str, *fields: Any) -> list[Any]:
 
 
 def _miniature_backward(
-    backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, *fields: Any
-) -> list[Any]:
+    backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, *fields: Argument
+) -> list[Argument]:
     _, *problem = _miniature(backend, *fields)
     return [backend, _shrunk(grad_out, problem[0].shape[0 if out.dim() == 3 else 2]), *problem]
 
 
-def _head_width(backend: str, q_or_out: Tensor, *_: object) -> int:
-    return q_or_out.shape[-1]
+def _fixed_sizes(backend: str, q: Tensor, k: Tensor, *_: object) -> tuple[int, bool]:
+    return q.shape[-1], q.shape[1] == k.shape[1]
 
 
-def _after_forward(backend: str, grad_out: Tensor, *fields: Any) -> list[Any]:
+def _fixed_sizes_backward(
+    backend: str, out: Tensor, stats: Tensor, grad_out: Tensor, q: Tensor, k: Tensor, *_: object
+) -> tuple[int, bool]:
+    return _fixed_sizes(backend, q, k)
+
+
+def _after_forward(backend: str, grad_out: Tensor, *fields: Argument) -> list[Argument]:
     if not forward.is_trusted(*(args := _with_offsets(backend, *fields))):
         raise RuntimeError("it needs the statistics of a forward kernel that has failed")
     _launch_forward(outputs := _allocate_forward(*args), *args)
@@ -138,7 +134,7 @@ forward = _library.Op(
     _launch_forward,
     _allocate_result,
     trial=Trial(
-        "attention", _miniature, _library.on_backend(_launch_forward, "stand_in"), _with_offsets, _head_width
+        "attention", _miniature, _library.on_backend(_launch_forward, "stand_in"), _with_offsets, _fixed_sizes
     ),
 )
 backward = _library.Op(
@@ -151,7 +147,7 @@ backward = _library.Op(
         _miniature_backward,
         _library.on_backend(_launch_backward, "stand_in"),
         _after_forward,
-        _head_width,
+        _fixed_sizes_backward,
     ),
 )
 bias_backward = _library.Op(
@@ -163,7 +159,7 @@ bias_backward = _library.Op(
         _miniature_backward,
         _library.on_backend(_launch_bias_backward, "stand_in"),
         _after_forward,
-        _head_width,
+        _fixed_sizes_backward,
     ),
 )
 
@@ -179,7 +175,7 @@ def run_backward(
     return _sum_groups(backward.run(backend, out, stats, grad_out, *problem), problem.k)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Context, inputs: tuple[Argument, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.backend, problem = inputs[0], Attention(*inputs[1:])
     ctx.settings = problem[7:11]
     ctx.save_for_backward(*output, *problem[:7], problem.bias)
@@ -187,13 +183,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)  # or each backward pass would fill a gradient for the statistics
 
 
-def _restore(ctx: Any, grad_out: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Attention]:
+def _restore(ctx: Context, grad_out: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Attention]:
     out, stats, *tensors, bias = ctx.saved_tensors
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     return out, stats, grad_out, Attention._make((*tensors, *ctx.settings, bias))
 
 
-def _gradients(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Context, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     *results, problem = _restore(ctx, grad_out)
     arguments = ctx.backend, *results, *problem
     grad_bias = None
@@ -202,7 +198,7 @@ def _gradients(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | Non
     return None, *_sum_groups(backward(*arguments), problem.k), *[None] * 8, grad_bias
 
 
-def _gradients_by_reference(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _gradients_by_reference(ctx: Context, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     *_results, grad_out, problem = _restore(ctx, grad_out)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:

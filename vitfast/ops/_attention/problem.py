@@ -60,6 +60,12 @@ class Attention(NamedTuple):
         return queries, keys
 
 
+def sizes_of(heads: Tensor) -> tuple[int, ...]:
+    """The shape of `as_batch(heads)`."""
+    shape = heads.shape
+    return shape if len(shape) == 4 else (1, shape[1], shape[0], shape[2])
+
+
 def as_batch(tensor: Tensor) -> Tensor:
     return tensor.transpose(0, 1)[None] if tensor.dim() == 3 else tensor
 

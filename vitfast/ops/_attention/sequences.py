@@ -17,6 +17,7 @@ from vitfast.ops._backends import KERNELS, choose, has_kernel
 from vitfast.ops._checks import autocast, autocast_dtype, needs_grad
 from vitfast.ops._dropout import draw_seed
 from vitfast.ops._forcing import requested
+from vitfast.ops._signatures import per_variant, remembered
 from vitfast.ops._torch_state import transform
 from vitfast.ops._triton.table import beats_torch
 from vitfast.ops._verification import has_failed
@@ -96,7 +97,7 @@ def attend_forward(
     If it `saves`, which needs `has_attend_backward`, the second result is for `attend_backward`.
     """
     kernel = _kernel(q, head_width, sequences, causal, window)
-    heads = [_heads(x, sequences, head_width) for x in (q, k, v)]
+    heads = [_quick_heads(x, sequences, head_width) for x in (q, k, v)]
     seed = draw_seed(dropout_p, q.device) if dropout_p and kernel == "ours" else None
     problem = _problem(heads, sequences, seed, scale, causal, window, dropout_p)
     results: Saved
@@ -105,7 +106,7 @@ def attend_forward(
     elif kernel == "flash":
         results = torch_kernels.flash_forward(problem, sequences.longest)
         out = results[0]
-    elif (backend := choose("attention", q)) == "reference":
+    elif (backend := _backend(q)) == "reference":
         out, results = reference.attention(problem), (None, None, seed)
     else:
         out, stats = op.run_forward(backend, problem, saves)
@@ -129,7 +130,7 @@ def attend_backward(
     by_flash = len(random_state) > 1
     seed = None if by_flash else random_state[0]
     problem = _problem([q, k, v], sequences, seed, scale, causal, window, dropout_p)
-    grad = _heads(grad, sequences, head_width)
+    grad = _quick_heads(grad, sequences, head_width)
     if out is None or stats is None:
         leaves = [x.detach().requires_grad_() for x in (q, k, v)]
         grads = _library.pull_back(lambda *qkv: reference.attention(problem.on(*qkv)), leaves, grad)
@@ -183,7 +184,17 @@ def _has_kernel(like: Tensor, width: int) -> bool:
 
 @torch.compiler.assume_constant_result
 def _is_built(device: torch.device) -> bool:
+    return _probe(device)
+
+
+@remembered
+def _probe(device: torch.device) -> bool:
     return has_kernel("attention", torch.empty(0, device=device))
+
+
+@per_variant
+def _backend(like: Tensor) -> str:
+    return choose("attention", like)
 
 
 def _problem(
@@ -207,6 +218,17 @@ def _heads(rows: Tensor, sequences: Sequences, width: int) -> Tensor:
         return rows.view(tokens, columns // width, width)
     count = sequences.count
     return rows.view(count, tokens // count if count else 0, columns // width, width).transpose(1, 2)
+
+
+def _quick_heads(rows: Tensor, sequences: Sequences, width: int) -> Tensor:
+    """`_heads` in one op, whose derivative would be slow."""
+    (tokens, columns), (down, across), count = rows.shape, rows.stride(), sequences.count
+    if sequences.q_offsets is not None or not count:
+        return _heads(rows, sequences, width)
+    length = tokens // count
+    return rows.as_strided(
+        (count, columns // width, length, width), (length * down, width * across, down, across)
+    )
 
 
 def _rows(heads: Tensor) -> Tensor:

@@ -1,6 +1,10 @@
-"""Attention on the GPU: launches the kernels of the triton_*.py files beside this one."""
+"""Attention on the GPU: launches the kernels of the triton_*.py files beside this one.
+
+This runs at every call, so it works on plain integers, and makes no view of a tensor.
+"""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,179 +13,192 @@ from triton import JITFunction
 
 from vitfast.ops import _library
 from vitfast.ops._attention import triton_masks
-from vitfast.ops._attention.problem import UNIT, Attention
+from vitfast.ops._attention.problem import UNIT, Attention, sizes_of
 from vitfast.ops._attention.sharing import once_for_mask
 from vitfast.ops._attention.triton_backward import attention_grad_kv, attention_grad_q
 from vitfast.ops._attention.triton_bias import attention_grad_bias
 from vitfast.ops._attention.triton_forward import attention_forward
 from vitfast.ops._attention.triton_tiles import PLANES, Kind
 from vitfast.ops._dropout import keep_scale, threshold
+from vitfast.ops._signatures import remembered
 from vitfast.ops._triton import device
-from vitfast.ops._triton.sizes import ceil_div, next_power_of_2, strided
-from vitfast.ops._triton.table import AttentionTiles, operands_of, precision_of, tiles_for
+from vitfast.ops._triton.sizes import ceil_div, next_power_of_2
+from vitfast.ops._triton.table import AttentionTiles, operands_of, tiles_for
 
-_MaskArgument = tuple[Tensor | int, ...]  # see `Call`
+_Argument = tuple[Tensor | int, ...]  # a tensor, or several, with strides
 _NO_MASK_LAYOUT: tuple[int, ...] = (0,) * 5
+_PLANES: int = PLANES.value
 
 
 def forward(problem: Attention, out: Tensor, stats: Tensor) -> None:
-    q, k, v = problem[:3]
-    _Launcher(problem).launch(attention_forward, q, strided(q), strided(k), strided(v), strided(out), stats)
+    call = _Call(problem)
+    tiles = call.tiles.forward
+    call.launch(attention_forward, call.programs(call.queries, tiles), tiles, *call.qkv, _strided(out), stats)
 
 
 def backward(
     problem: Attention, out: Tensor, stats: Tensor, grad_out: Tensor, grads: tuple[Tensor, Tensor, Tensor]
 ) -> None:
-    launcher, terms = _Launcher(problem), _library.empty(stats.shape, stats)
-    inputs, upstream = [strided(tensor) for tensor in problem[:3]], strided(grad_out)
-    grad_q, grad_k, grad_v = map(strided, grads)
-    launcher.launch(attention_grad_q, problem.q, *inputs, strided(out), upstream, grad_q, stats, terms)
-    launcher.launch(attention_grad_kv, problem.k, *inputs, upstream, grad_k, grad_v, stats, terms)
+    call, terms, upstream = _Call(problem), _library.empty(stats.shape, stats), _strided(grad_out)
+    grad_q, grad_k, grad_v = map(_strided, grads)
+    tiles, tensors = call.tiles.grad_q, (*call.qkv, _strided(out), upstream, grad_q, stats, terms)
+    call.launch(attention_grad_q, call.programs(call.queries, tiles), tiles, *tensors)
+    tiles, tensors = call.tiles.grad_kv, (*call.qkv, upstream, grad_k, grad_v, stats, terms)
+    call.launch(attention_grad_kv, call.programs(call.keys, tiles), tiles, *tensors)
 
 
 def bias_backward(
     problem: Attention, out: Tensor, stats: Tensor, grad_out: Tensor, grad_bias: Tensor
 ) -> None:
-    launcher, (_, heads, rows, columns) = _Launcher(problem, streams=False), grad_bias.shape
-    tiles = launcher.tiles_of(attention_grad_bias)
+    call, (_, heads, rows, columns) = _Call(problem, streams=False), grad_bias.shape
+    tiles, tensors = call.tiles.grad_bias, (*call.qkv, _strided(out), _strided(grad_out), stats, grad_bias)
     programs = heads * ceil_div(rows, tiles.owned) * ceil_div(columns, tiles.streamed)
-    tensors = map(strided, (*problem[:3], out, grad_out))
-    launcher.run(attention_grad_bias, programs, tiles, *tensors, stats, grad_bias, rows, columns // UNIT)
+    call.launch(attention_grad_bias, programs, tiles, *tensors, rows, columns // UNIT)
 
 
-class _Launcher:
+class _Tiles(NamedTuple):
+    forward: AttentionTiles
+    grad_q: AttentionTiles
+    grad_kv: AttentionTiles
+    grad_bias: AttentionTiles
+
+
+@remembered
+def _compiled(architecture: int, operands: str, width: int, *flags: bool) -> tuple[Kind, _Tiles]:
+    """`flags` are those of `Kind`, in order."""
+    precision = "tf32x3" if operands == "ieee" else "tf32"
+    kind = Kind._make((width, max(16, next_power_of_2(width)), *flags, precision))
+    variant = "key mask" if kind.listed else "dropout" * kind.dropout
+    variant = "full mask" if kind.masked or kind.biased else variant
+    operands += " wide" * (width > 64)
+    tiles = (tiles_for(f"attention_{name}", operands, architecture, variant) for name in _Tiles._fields)
+    return kind, _Tiles(*tiles)
+
+
+class _Call:
     """Prepares a problem's mask, and holds the arguments with which each kernel ends.
 
     A kernel that `streams` keys or queries is told which of them it may skip.
     """
 
     def __init__(self, problem: Attention, streams: bool = True) -> None:
-        q, k, _, _, q_offsets, k_offsets, seed, dropout_p, causal, scale, window, bias = problem
-        _, self.heads, queries, width = q.shape
-        self.gpu, self.sequences = device.gpu_of(q.device), problem.sequences
-        self.operands = operands_of(q.dtype) + " wide" * (width > 64)
+        q, k, v, mask, q_offsets, k_offsets, seed, dropout_p, causal, scale, window, bias = problem
+        (batch, heads, queries, width), (_, key_heads, keys, _) = sizes_of(q), sizes_of(k)
+        self.gpu, self.qkv = device.gpu_of(q.device), (_strided(q), _strided(k), _strided(v))
+        self.packed, self.batch, self.heads = q_offsets is not None, batch, heads
+        self.sequences = batch if q_offsets is None else q_offsets.shape[0] - 1
+        self.queries, self.keys, grouped = queries, keys, key_heads != heads
 
-        mask, keys, packed = problem.broadcast_mask(), k.shape[2], q_offsets is not None
-        by_row = mask is not None and mask.stride(3) == 0
-        # Lists are as long as the mask's rows, so one that broadcasts over packed keys would be huge.
-        listed = mask is not None and (mask.stride(2) == 0 or queries == 1) and not (packed and by_row)
-        listed, group = listed and streams, None if k.shape[1] == self.heads else self.heads // k.shape[1]
-        additive = mask is not None and mask.dtype != torch.bool
-        self.kind = Kind(
-            width=width,
-            channels=max(16, next_power_of_2(width)),
-            packed=packed,
-            causal=causal,
-            windowed=window is not None,
-            biased=bias is not None,
-            grouped=group is not None,
-            dropout=seed is not None,
-            listed=listed,
-            masked=mask is not None and not listed,
-            by_row=by_row and not listed,
-            additive=additive,
-            natural=additive or bias is not None or scale < 1e-30,
-            precision=precision_of(q.dtype),
+        listed = masked = by_row = additive = False
+        if mask is not None:
+            strides, additive = _broadcast_strides(mask), mask.dtype != torch.bool
+            # Lists are as long as the mask's rows, so one that broadcasts over packed keys would be huge.
+            listed = streams and (strides[2] == 0 or queries == 1) and not (self.packed and strides[3] == 0)
+            masked, by_row = not listed, not listed and strides[3] == 0
+        natural = additive or bias is not None or scale < 1e-30
+        self.kind, self.tiles = _compiled(
+            self.gpu.architecture,
+            operands_of(q.dtype),
+            width,
+            *(self.packed, causal, window is not None, bias is not None, grouped, seed is not None),
+            *(listed, masked, by_row, additive, natural),
         )
 
-        mask_argument: _MaskArgument | None = None
+        mask_argument: _Argument | None = None
         mask_layout, hashes = _NO_MASK_LAYOUT, None
         if mask is not None and listed:
-            mask_argument = self._list_keys(problem, mask)
+            mask_argument = self._list_keys(problem, mask, strides)
         elif mask is not None:
-            aligned, mask_layout = _in_units(problem, mask)
+            aligned = mask if _is_aligned(mask) else once_for_mask("aligned", _aligned_copy, mask)
+            (*steps, _), (_, _, rows, columns) = _broadcast_strides(aligned), aligned.shape
+            mask_layout = *[step // UNIT for step in steps], rows if steps[2] else queries, columns // UNIT
             mask_argument = self._survey(problem, mask, aligned, mask_layout) if streams else (aligned,)
         if bias is not None and not (bias.is_contiguous() and _is_aligned(bias)):
             bias = once_for_mask("padded", _padded_copy, bias)
-        bias_shape = (None, None) if bias is None else (bias.shape[2], bias.shape[3] // UNIT)
         if seed is not None and streams and not listed:
-            hashes = _library.empty((keys,), seed)
-            programs = ceil_div(keys, triton_masks.CHUNK)
+            hashes, programs = _library.empty((keys,), seed), ceil_div(keys, triton_masks.CHUNK)
             self.gpu.launch(triton_masks.attention_hash_keys, programs, hashes, seed, keys)
         self.arguments = (
-            *(q_offsets, k_offsets, mask_argument, hashes, seed),
-            *(self.sequences, self.heads, queries, keys, *mask_layout),
-            *(bias, *bias_shape, window, group),
+            *(q_offsets, k_offsets, mask_argument, hashes, seed, self.sequences, heads, queries, keys),
+            *mask_layout,
+            *((None, None, None) if bias is None else (bias, bias.shape[2], bias.shape[3] // UNIT)),
+            *(window, heads // key_heads if grouped else None),
             *(threshold(dropout_p), keep_scale(dropout_p), scale, self.kind),
         )
 
-    def launch(self, kernel: JITFunction, owned: Tensor, *tensors: object) -> None:
-        """A program for each head and tile of the tokens of `owned`."""
-        tiles = self.tiles_of(kernel)
-        self.run(kernel, self._tiles(owned.shape[2], tiles.owned) * self.heads, tiles, *tensors)
+    def programs(self, tokens: int, tiles: AttentionTiles) -> int:
+        """One for each head and tile of these tokens."""
+        return self.heads * self._tile_count(tokens, tiles.owned)
 
-    def run(self, kernel: JITFunction, programs: int, tiles: AttentionTiles, *tensors: object) -> None:
-        self.gpu.launch(
-            kernel,
-            programs,
-            *(*tensors, *self.arguments, tiles),
-            warps=tiles.warps,
-            stages=tiles.stages,
-            registers=tiles.registers,
-        )
+    def launch(self, kernel: JITFunction, programs: int, tiles: AttentionTiles, *tensors: object) -> None:
+        *_, warps, stages, registers = tiles
+        arguments = *tensors, *self.arguments, tiles
+        self.gpu.launch(kernel, programs, *arguments, warps=warps, stages=stages, registers=registers)
 
-    def tiles_of(self, kernel: JITFunction) -> AttentionTiles:
-        kind = self.kind
-        variant = "key mask" if kind.listed else "dropout" * kind.dropout
-        variant = "full mask" if kind.masked or kind.biased else variant
-        return tiles_for(kernel.__name__, self.operands, self.gpu.architecture, variant)
-
-    def _tiles(self, tokens: int, size: int) -> int:
-        if self.kind.packed and self.sequences:
+    def _tile_count(self, tokens: int, size: int) -> int:
+        if self.packed and self.sequences:
             return tokens // size + self.sequences  # enough however the tokens are divided
         return ceil_div(tokens, size) * self.sequences
 
-    def _list_keys(self, problem: Attention, mask: Tensor) -> _MaskArgument:
-        assert problem.mask is not None
-        gpu, sequences, keys = self.gpu, self.sequences, problem.k.shape[2]
-        heads, columns = self.heads if mask.stride(1) else 1, mask.shape[3]
+    def _list_keys(self, problem: Attention, mask: Tensor, strides: list[int]) -> _Argument:
+        gpu, sequences, keys = self.gpu, self.sequences, self.keys
+        heads, columns = self.heads if strides[1] else 1, mask.shape[3] if strides[3] else keys
         slots = UNIT * (columns // UNIT + 1)
-        layout = slots, heads, keys, *mask.stride()[:2], mask.stride(3), columns, self.kind.additive
+        layout = slots, heads, keys, strides[0], strides[1], strides[3], columns, self.kind.additive
 
         def write(mask: Tensor, offsets: Tensor | None, seed: Tensor | None) -> Tensor:
-            lists = _library.empty((sequences, heads, PLANES.value, slots), mask, torch.int32)
+            lists = _library.empty((sequences, heads, _PLANES, slots), mask, torch.int32)
             gpu.launch(
                 triton_masks.attention_list_keys, sequences * heads, lists, mask, offsets, seed, *layout
             )
             return lists
 
-        lists = once_for_mask((sequences, layout), write, problem.mask, problem.k_offsets, problem.seed)
-        return lists, lists.stride(0), lists.stride(1) if heads > 1 else 0, slots
+        lists = once_for_mask((sequences, layout), write, mask, problem.k_offsets, problem.seed)
+        return lists, heads * _PLANES * slots, _PLANES * slots * (heads > 1), slots
 
     def _survey(
         self, problem: Attention, mask: Tensor, aligned: Tensor, layout: tuple[int, ...]
-    ) -> _MaskArgument:
-        assert problem.mask is not None
-        gpu, window = self.gpu, problem.window
-        batch, _, keys, _ = problem.k.shape
-        heads, slots = self.heads if mask.stride(1) else 1, UNIT * (batch * keys // UNIT + 1)
-        lengths = self.sequences, heads, problem.q.shape[2], keys
-        planes, programs = (2 * slots * (heads > 1), slots), heads * self._tiles(keys, triton_masks.SURVEYED)
-        kind = self.kind._replace(width=0, channels=0, precision="")
-        kind = kind._replace(biased=False, grouped=False, dropout=False, natural=False)
+    ) -> _Argument:
+        heads, slots = self.heads if layout[1] else 1, UNIT * (self.batch * self.keys // UNIT + 1)
+        lengths, planes = (self.sequences, heads, self.queries, self.keys), (2 * slots * (heads > 1), slots)
 
-        def write(mask: Tensor, copy: Tensor | None, *offsets: Tensor | None) -> Tensor:
+        def write(mask: Tensor, aligned: Tensor | None, *offsets: Tensor | None) -> Tensor:
             viewers = _library.empty((heads, 2, slots), mask, torch.int32)
-            argument = mask if copy is None else copy, viewers, *planes
-            survey = triton_masks.attention_survey_mask
-            gpu.launch(survey, programs, *offsets, argument, *lengths, *layout, window, kind)
+            argument = mask if aligned is None else aligned, viewers, *planes
+            programs = heads * self._tile_count(self.keys, triton_masks.SURVEYED)
+            arguments = *offsets, argument, *lengths, *layout, problem.window, _for_survey(self.kind)
+            self.gpu.launch(triton_masks.attention_survey_mask, programs, *arguments)
             return viewers
 
         others = None if aligned is mask else aligned, problem.q_offsets, problem.k_offsets
-        return aligned, once_for_mask((lengths, window, kind), write, problem.mask, *others), *planes
+        return (
+            aligned,
+            once_for_mask((lengths, problem.causal, problem.window), write, mask, *others),
+            *planes,
+        )
 
 
-def _in_units(problem: Attention, mask: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    """A full mask with rows of whole units, and its layout."""
-    assert problem.mask is not None
-    aligned = mask if _is_aligned(mask) else once_for_mask("aligned", _aligned_copy, problem.mask)
-    strides = aligned.expand(*mask.shape[:3], -1).stride()[:3]
-    return aligned, (*(stride // UNIT for stride in strides), mask.shape[2], aligned.shape[3] // UNIT)
+@remembered
+def _for_survey(kind: Kind) -> Kind:
+    """Without what the survey does not read, so that it is compiled less often."""
+    return kind._replace(
+        width=0, channels=0, biased=False, grouped=False, dropout=False, natural=False, precision=""
+    )
+
+
+def _strided(heads: Tensor) -> _Argument:
+    """With its strides by batch, head, token and channel. Packed tokens are one batch entry."""
+    strides = heads.stride()
+    return (heads, *strides) if len(strides) == 4 else (heads, 0, strides[1], strides[0], strides[2])
+
+
+def _broadcast_strides(mask: Tensor) -> list[int]:
+    return [stride * (size > 1) for size, stride in zip(mask.shape, mask.stride(), strict=True)]
 
 
 def _is_aligned(mask: Tensor) -> bool:
-    *strides, step = mask.stride()
-    return step == 1 and not any(size % UNIT for size in (*strides, mask.shape[3], mask.data_ptr()))
+    *strides, step = _broadcast_strides(mask)
+    return step == 1 and math.gcd(*strides, mask.shape[3], mask.data_ptr()) % UNIT == 0
 
 
 def _aligned_copy(mask: Tensor) -> Tensor:
