@@ -11,6 +11,10 @@ from benchmarks.results import Recorder
 
 RESULTS = Path(__file__).parent / "results"
 START, SUMMARY = time.monotonic(), pytest.StashKey[list[str]]()
+CHEAPEST_FIRST = [  # by the time that a suite takes for each of its results
+    *("host_time", "attention", "nms", "mock_gpu", "worker", "memory", "add_layer_norm", "patch_embed"),
+    *("search", "serving", "gradient_mask", "models", "oscar", "vit_bert", "vinvl", "precision", "families"),
+]
 
 
 def pytest_addoption(parser):
@@ -23,16 +27,22 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.stash[SUMMARY] = []
+    config.addinivalue_line("markers", "readme_row: a benchmark whose result the README shows")
 
 
 def pytest_collection_modifyitems(config, items):
-    """A row is marked `cpu_row` or `gpu_row` if it belongs to one device. Those with no target come last."""
+    """A row is marked `cpu_row` or `gpu_row` if it belongs to one device."""
     other = "cpu_row" if config.getoption("device") == "cuda" else "gpu_row"
     if not config.getoption("tiny"):
-        items[:] = [item for item in items if not item.get_closest_marker(other)]
-        items.sort(
-            key=lambda item: hasattr(item, "callspec") and item.callspec.params.get("reach", 1) is None
-        )
+        items[:] = sorted((item for item in items if not item.get_closest_marker(other)), key=urgency)
+
+
+def urgency(item):
+    """The README's rows, then those with a target, then the rest. Among each, the cheapest come first."""
+    has_target = not hasattr(item, "callspec") or item.callspec.params.get("reach", 1) is not None
+    suite = item.path.stem.removeprefix("test_")
+    cost = CHEAPEST_FIRST.index(suite) if suite in CHEAPEST_FIRST else len(CHEAPEST_FIRST)
+    return not item.get_closest_marker("readme_row"), not has_target, cost
 
 
 def pytest_runtest_setup(item):

@@ -68,6 +68,14 @@ def has_bf16_instructions() -> bool:
     return "bf16" in _proc_field("/proc/cpuinfo", "(?:flags|Features)")
 
 
+def has_amx() -> bool:
+    return "amx_bf16" in _proc_field("/proc/cpuinfo", "flags")
+
+
+def is_xeon() -> bool:
+    return "xeon" in _proc_field("/proc/cpuinfo", "model name").lower()
+
+
 @functools.cache
 def multiply_add_rate(device: str, dtype: torch.dtype) -> float | None:
     """Operations a second. On a GPU, and for AMX, the best measure at hand is torch's large product.
@@ -76,12 +84,22 @@ def multiply_add_rate(device: str, dtype: torch.dtype) -> float | None:
     """
     if device == "cuda":
         return _product_rate(device, dtype, 8192)
-    rates, has_amx = _instruction_rates(), "amx_bf16" in _proc_field("/proc/cpuinfo", "flags")
+    rates = _instruction_rates()
     if dtype == torch.int8:
-        return None if has_amx else rates.get("int8")
+        return None if has_amx() else rates.get("int8")
     if dtype == torch.bfloat16:  # on some processors, widening is faster than the bf16 instruction
-        return max(rates["float32"], rates.get("bfloat16", 0), has_amx and _product_rate(device, dtype, 2048))
+        return max(
+            rates["float32"], rates.get("bfloat16", 0), has_amx() and _product_rate(device, dtype, 2048)
+        )
     return rates["float32"]
+
+
+@functools.cache
+def share_of_torch_product(device: str, dtype: torch.dtype) -> float | None:
+    """Of the multiply-add rate, on a CPU. Where it is low, a peer that runs on torch is easy to beat."""
+    if device == "cuda" or not (rate := multiply_add_rate(device, dtype)):
+        return None
+    return round(_product_rate(device, dtype, 1024) / rate, 2)
 
 
 @functools.cache
@@ -99,7 +117,7 @@ def _instruction_rates() -> dict[str, float]:
 
 def _product_rate(device: str, dtype: torch.dtype, size: int) -> float:
     a, b = torch.randn(2, size, size, device=device, dtype=dtype)
-    return 2 * size**3 / min(seconds(lambda: a @ b, device) for _ in range(6))
+    return 2 * size**3 / min(seconds(lambda: a @ b.T, device) for _ in range(6))
 
 
 @functools.cache

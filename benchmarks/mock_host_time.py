@@ -3,6 +3,7 @@
 No kernel runs there, so what is timed is the host's own work: ours, torch's and Triton's, up to the driver.
 """
 
+import itertools
 import json
 import statistics
 import time
@@ -13,13 +14,14 @@ import transformers
 from torch.nn import functional as F
 
 from tests.support.mock_gpu import device
-from vitfast import ops, vit
+from vitfast import bert, ops, vit
 
 ROUNDS, SECONDS_PER_SAMPLE = 31, 5e-3
+BATCHES = 400  # more than either side gets through, or than any cache of shapes holds
 
 
 def works(**sizes):
-    """Ours and the peer's, by name. `sizes` change ViT-B/16."""
+    """Ours and the peer's, by name. `sizes` change ViT-B/16 and BERT-base."""
     config = transformers.ViTConfig(**sizes)
     width, heads, side = config.hidden_size, config.num_attention_heads, config.image_size
     tokens = 1 + (side // config.patch_size) ** 2
@@ -29,6 +31,9 @@ def works(**sizes):
     models = [_unfilled(package.ViTForImageClassification, config) for package in (vit, transformers)]
     _without_convolution(models[1])
     pixels = _empty(2, 3, side, side)
+    config = transformers.BertConfig(**sizes)
+    texts = [_unfilled(package.BertForSequenceClassification, config) for package in (bert, transformers)]
+    batches = [*map(padded_batch, range(BATCHES))]
     return {
         "attention": [partial(op, *qkv, mask) for op in (ops.attention, F.scaled_dot_product_attention)],
         "add_layer_norm": [
@@ -37,7 +42,23 @@ def works(**sizes):
         ],
         "inference": [partial(_infer, model, pixels) for model in models],
         "training": [partial(_train, model, pixels) for model in models],
+        "texts, inference": [partial(_on_next, itertools.cycle(batches), _infer, model) for model in texts],
+        "texts, training": [partial(_on_next, itertools.cycle(batches), _train, model) for model in texts],
     }
+
+
+def padded_batch(number):
+    """Token ids and their mask, with the mask's values for the host. Each has a token count of its own."""
+    longest = 40 + number // 8
+    shortfall = torch.tensor([0, 9, 9, 9, 9, 9, 9, 9 + number % 8])
+    mask = torch.arange(longest) < longest - shortfall[:, None]
+    return torch.zeros(mask.shape, dtype=torch.int64, device="cuda"), mask.long().cuda(), mask
+
+
+def _on_next(batches, step, model):
+    ids, mask, on_host = next(batches)
+    device.read_back(on_host)
+    step(model, ids, mask)
 
 
 def microseconds(pair, rounds=ROUNDS):
@@ -78,17 +99,17 @@ def _without_convolution(model):
     patches.forward = lambda x: x.new_empty(len(x), patches.out_channels, *[x.shape[2] // size] * 2)
 
 
-def _infer(model, pixels):
+def _infer(model, *inputs):
     if model.training:
         model.eval()
     with torch.no_grad():
-        model(pixels)
+        model(*inputs)
 
 
-def _train(model, pixels):
+def _train(model, *inputs):
     if not model.training:
         model.train()
-    model(pixels).logits.sum().backward()
+    model(*inputs).logits.sum().backward()
     model.zero_grad()
 
 

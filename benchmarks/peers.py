@@ -57,6 +57,13 @@ def eager_and_compiled(
     return {name: function, f"{name}, compiled": torch.compile(function, dynamic=False)}
 
 
+def quantized(path: Path) -> Path:
+    """ONNX Runtime's own int8: weights ahead of time, and activations at each call."""
+    quantization = pytest.importorskip("onnxruntime.quantization")
+    quantization.quantize_dynamic(path, narrow := path.with_suffix(".int8.onnx"), per_channel=True)
+    return narrow
+
+
 def exported(model: torch.nn.Module, inputs: Inputs, path: Path) -> Path:
     """An ONNX file of the model's first output, for exactly these shapes."""
 
@@ -75,20 +82,20 @@ def exported(model: torch.nn.Module, inputs: Inputs, path: Path) -> Path:
 
 
 def onnx_runtime_forms(
-    path: Path | str, inputs: Inputs, fused_for: Any = None
+    path: Path | str, inputs: Inputs, fused_for: Any = None, name: str = "ONNX Runtime"
 ) -> dict[str, Callable[[], Any]]:
     """With every graph optimisation; given a BERT's config, also after its optimiser for transformers."""
     runtime = pytest.importorskip("onnxruntime")
-    options, arrays = runtime.SessionOptions(), {name: value.numpy() for name, value in inputs.items()}
+    options, arrays = runtime.SessionOptions(), {key: value.numpy() for key, value in inputs.items()}
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
 
     def form(model: Any) -> Callable[[], Any]:
         session = runtime.InferenceSession(model, options, ["CPUExecutionProvider"])
         return lambda: torch.from_numpy(session.run(None, arrays)[0])
 
-    forms = {"ONNX Runtime": form(str(path))}
+    forms = {name: form(str(path))}
     if fused_for is not None:
-        forms["ONNX Runtime, optimised"] = form(
+        forms[f"{name}, optimised"] = form(
             _optimised(str(path), fused_for.num_attention_heads, fused_for.hidden_size)
         )
     return forms
@@ -101,18 +108,26 @@ def _optimised(path: str, heads: int, width: int) -> bytes:
     return optimize_model(path, "bert", heads, width).model.SerializeToString()
 
 
-def openvino_form(path: Path | str, inputs: Inputs, in_bf16: bool = False) -> dict[str, Callable[[], Any]]:
-    """Compiled for these shapes alone, and for low latency."""
+def openvino_form(
+    path: Path | str, inputs: Inputs, precision: str | None = None
+) -> dict[str, Callable[[], Any]]:
+    """Compiled for these shapes alone, and for low latency. For int8, NNCF calibrates it on these inputs."""
     with mock.patch.dict(os.environ, CI="true"):  # or it sends usage reports, from its import on
         core = pytest.importorskip("openvino").Core()
+        nncf = pytest.importorskip("nncf") if precision == "int8" else None
     model, arrays = core.read_model(path), {name: value.numpy() for name, value in inputs.items()}
     model.reshape({name: list(value.shape) for name, value in inputs.items()})
+    if nncf:
+        with mock.patch.dict(os.environ, CI="true"):
+            kind = nncf.ModelType.TRANSFORMER
+            model = nncf.quantize(model, nncf.Dataset([arrays]), subset_size=1, model_type=kind)
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "bf16" if in_bf16 else "f32",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_HYPER_THREADING": True,  # so that it has as many threads as torch
     }
+    if not nncf:  # between its int8 products, it takes the processor's fastest type
+        settings["INFERENCE_PRECISION_HINT"] = "bf16" if precision else "f32"
     request = core.compile_model(model, "CPU", settings).create_infer_request()
-    name = "OpenVINO, bf16" if in_bf16 else "OpenVINO"
+    name = "OpenVINO" + {None: "", "bfloat16": ", bf16", "int8": ", int8"}[precision]
     return {name: lambda: torch.from_numpy(request.infer(arrays, share_outputs=True)[0])}

@@ -5,22 +5,24 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 import torch
 
 from benchmarks import machine
-from benchmarks.results import Recorder, Row, rounded
+from benchmarks.results import RUNTIMES, Recorder, Row, fastest_peer, rounded
 from vitfast._bench.measure import Work, assert_agree, finished, seconds
 
 SECONDS_PER_ROW, MOST_ROUNDS = 1.5, 200
 FEWEST_ROUNDS, SECONDS_FOR_FEWEST = 5, 8  # slower work has fewer rounds, down to two
+FEWEST_FOR_README = 7
 PATIENCE = 8  # more seconds, for a row that is within the noise of its target
 SHORTEST_SAMPLE = 3e-3  # quicker work is repeated inside a sample, so that a GPU's queue stays full
 QUICK = 0.05  # seconds a call, below which an untimed call first wakes the thread pool
 SLOW = 0.3  # seconds a call, above which the call that measures memory is also a round
 OUT_OF_THE_RUNNING = 1.3  # a peer that always took this much longer than another is timed no further
+MODELS_ON_TORCH = "transformers", "timm", "sentence-transformers"
 
 
 @dataclass
@@ -29,9 +31,10 @@ class Entry:
 
     Args:
         reach: the ratio to the fastest peer that the project aims for.
-        reach_of_floor: the share of the floor's speed that it aims for instead.
+        reach_of_floor: the share of the floor's speed that it aims for, as well or instead.
         headline: a short label, which puts the row in the README.
         flops, traffic: the arithmetic, and the bytes read and written, that the work cannot avoid.
+        peers: the names of those among the race's peers that do this entry's job. By default all do.
     """
 
     name: str
@@ -41,9 +44,10 @@ class Entry:
     headline: str | None = None
     flops: tuple[float, torch.dtype] | None = None
     traffic: float | None = None
+    peers: Sequence[str] = ()
 
 
-@dataclass
+@dataclass(eq=False)
 class Runner:
     work: Work
     device: str
@@ -92,6 +96,17 @@ class Ratios:
         return target is not None and abs(self.median - target) < notch
 
 
+class Match(NamedTuple):
+    """One row of a race, with the runners of both its sides."""
+
+    entry: Entry
+    ours: Runner
+    peers: dict[str, Runner]
+
+    def ratios(self) -> Ratios:
+        return Ratios(self.ours, list(self.peers.values()))
+
+
 @dataclass
 class Race:
     """A test runs one race. `benchmark` is pytest-benchmark's fixture, and gets the first entry's times."""
@@ -126,51 +141,54 @@ class Race:
         threads: int | None = None,
         patience: float = PATIENCE,
     ) -> list[Row]:
-        """Record a row for each entry, and time the peers only once.
+        """Record a row for each entry. Each work is timed once, so that it has one figure in all of them.
 
         Args:
             check: shows that the answers agree, where the returned values cannot (under dropout, say).
             threads: for a row that does not use all of torch's. It has no floor.
             patience: the most seconds to spend on telling a ratio from its target.
         """
-        ours = [Runner(entry.work, self.device) for entry in entries]
+        ours = {entry.work: Runner(entry.work, self.device) for entry in entries}
         theirs = {name: Runner(work, self.device) for name, work in peers.items()}
+        matches = [
+            Match(entry, ours[entry.work], {name: theirs[name] for name in entry.peers or theirs})
+            for entry in entries
+        ]
         usual = torch.get_num_threads()
         torch.set_num_threads(threads or usual)
         try:
-            self._warm_up(ours, list(theirs.values()), check)
+            self._warm_up(matches, check)
             if self.compile_only:
                 pytest.skip("compiled")
-            self._interleave(ours, list(theirs.values()), [entry.reach for entry in entries], patience)
+            self._interleave(matches, patience)
         finally:
             torch.set_num_threads(usual)
-        return [self._record(*pair, theirs, threads) for pair in zip(entries, ours, strict=True)]
+        return [self._record(match, threads) for match in matches]
 
-    def _warm_up(self, ours: list[Runner], peers: list[Runner], check: Work | None) -> None:
+    def _warm_up(self, matches: list[Match], check: Work | None) -> None:
         if check is not None:
-            for runner in ours + peers:
+            for runner in _runners(matches):
                 finished(runner.work, self.device)
             check()
             return
-        answers = [runner.work() for runner in ours]
-        for peer in peers:
+        answers = {ours: ours.work() for ours in dict.fromkeys(match.ours for match in matches)}
+        for peer in _runners(matches)[len(answers) :]:
             expected = peer.work()
-            for answer in answers:
-                assert_agree(answer, expected)
+            for match in matches:
+                if peer in match.peers.values():
+                    assert_agree(answers[match.ours], expected)
 
-    def _interleave(
-        self, ours: list[Runner], peers: list[Runner], targets: list[float | None], patience: float
-    ) -> None:
-        runners = ours + peers
+    def _interleave(self, matches: list[Match], patience: float) -> None:
+        runners = _runners(matches)
         for runner in runners:
             runner.measure_peak()
         if counted := self.tiny or min(runner.once for runner in runners) > SLOW:
             for runner in runners:  # that was the first round
                 runner.samples.append(runner.once)
-        first = ours[0]
+        first = runners[0]
 
         def all_but_first() -> None:
-            for runner in ours[1:] + _contenders(peers):
+            for runner in _runners([match._replace(peers=_contenders(match.peers)) for match in matches])[1:]:
                 runner.get_ready()
                 runner.sample()
             first.get_ready()
@@ -178,16 +196,19 @@ class Race:
         if self.tiny:
             self.benchmark.pedantic(first.work)
             return
-        self.benchmark.pedantic(first.sample, setup=all_but_first, rounds=_planned_rounds(runners) - counted)
+        fewest = FEWEST_FOR_README if any(match.entry.headline for match in matches) else 0
+        rounds = max(_planned_rounds(runners), fewest) - counted
+        self.benchmark.pedantic(first.sample, setup=all_but_first, rounds=rounds)
         deadline = time.monotonic() + patience - sum(runner.once for runner in runners)
         while time.monotonic() < deadline and any(
-            Ratios(runner, peers).too_close_to(target) for runner, target in zip(ours, targets, strict=True)
+            match.ratios().too_close_to(match.entry.reach) for match in matches
         ):
             all_but_first()
             first.sample()
 
-    def _record(self, entry: Entry, ours: Runner, peers: dict[str, Runner], threads: int | None) -> Row:
-        runners, ratios = {"vitfast": ours, **peers}, Ratios(ours, list(peers.values()))
+    def _record(self, match: Match, threads: int | None) -> Row:
+        entry, ratios = match.entry, match.ratios()
+        runners = {"vitfast": match.ours, **match.peers}
         row = {
             "ms": {name: rounded(1000 * runner.median()) for name, runner in runners.items()},
             "peak_mb": {name: round(runner.peak_bytes / 2**20, 1) for name, runner in runners.items()},
@@ -200,8 +221,15 @@ class Race:
             "reach_of_floor": entry.reach_of_floor,
             "headline": entry.headline,
         }
+        row["torch_product"] = None if self.tiny or threads else self._torch_product(entry, fastest_peer(row))
         self.recorder.row(entry.name + (f", {threads} thread{'s' * (threads > 1)}" if threads else ""), row)
         return row
+
+    def _torch_product(self, entry: Entry, peer: str) -> float | None:
+        """The share of the multiply-add rate that torch's product reaches, if the peer runs on it."""
+        if peer.startswith((*RUNTIMES, "vitfast")) or not (entry.flops or peer.startswith(MODELS_ON_TORCH)):
+            return None
+        return machine.share_of_torch_product(self.device, entry.flops[1] if entry.flops else torch.float32)
 
     def _floor_ms(self, entry: Entry) -> float | None:
         floors = [entry.traffic / machine.copy_bandwidth(self.device)] if entry.traffic else []
@@ -216,8 +244,14 @@ def _planned_rounds(runners: list[Runner]) -> int:
     return min(max(int(SECONDS_PER_ROW / each), fewest), MOST_ROUNDS)
 
 
-def _contenders(peers: list[Runner]) -> list[Runner]:
-    if any(len(peer.samples) < 2 for peer in peers):
+def _runners(matches: list[Match]) -> list[Runner]:
+    """Each once, and ours first."""
+    peers = [peer for match in matches for peer in match.peers.values()]
+    return list(dict.fromkeys([*(match.ours for match in matches), *peers]))
+
+
+def _contenders(peers: dict[str, Runner]) -> dict[str, Runner]:
+    if any(len(peer.samples) < 2 for peer in peers.values()):
         return peers
-    best = min(peer.median() for peer in peers)
-    return [peer for peer in peers if min(peer.samples) < OUT_OF_THE_RUNNING * best]
+    best = min(peer.median() for peer in peers.values())
+    return {name: peer for name, peer in peers.items() if min(peer.samples) < OUT_OF_THE_RUNNING * best}

@@ -1,9 +1,11 @@
 """Rewrites the figures in docs/performance.md, docs/precision.md and the README from the results files."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks.results import (
+    RUNTIMES,
     Results,
     Row,
     fastest_peer,
@@ -22,21 +24,42 @@ COLUMNS = [
     *("Target", "Share of floor", "Peak MB, vitfast / peer"),
 ]
 FIGURE_COLUMNS = ["Figure", "vitfast", "Peers", "Target"]
-# Each line of the table of precisions, and the name of its record with a place for the precision.
+KINDS = "rows", "figures"
+# Each line of the table of precisions, and the name of its record with a place for the precision. Rows of
+# one line are timed in one race, so their times can be compared.
 BY_PRECISION = {
-    "Speed of all-MiniLM-L6-v2, 128 tokens": "all-MiniLM-L6-v2, batch 1, {short} beside float32",
-    "Speed of BERT-base, 128 tokens": "BERT-base, batch 1, {short} beside float32",
-    "Speed of ViT-B/16, one picture": "ViT-B/16, batch 1, {short} beside float32",
-    "Speed of one OSCAR+ caption": "A caption, frozen, {short} beside float32",
+    "Speed of all-MiniLM-L6-v2, 128 tokens": "all-MiniLM-L6-v2, 1 x 128, {short}",
+    "Speed of BERT-base, 128 tokens": "BERT-base, 1 x 128, {short}",
+    "Speed of ViT-B/16, one picture": "ViT-B/16, batch 1, {short}",
+    "Speed of one OSCAR+ caption": "Captions, 1 image, 5 beams, 20 tokens, {short}, frozen",
     "all-MiniLM-L6-v2: mean cosine": "all-MiniLM-L6-v2, {long}: mean cosine of 256 mean-pooled texts",
     "all-MiniLM-L6-v2: least cosine": "all-MiniLM-L6-v2, {long}: least cosine of 256 mean-pooled texts",
     "ViT-B/16: same top label": "vit-base-patch16-224, {long}: the same top label, of 100",
 }
 PRECISIONS = {"bfloat16": "bf16", "int8": "int8"}
+WEAK_PRODUCT = 0.5  # of the multiply-add rate
+INFLATED = (
+    "† Here torch's own product reaches under half of the processor's multiply-add rate{}, which inflates a "
+    "ratio to a peer that runs on it. Expect less on other processors."
+)
 
 
 def times(ratio: float) -> str:
     return f"{ratio:.3g}" if ratio < 999.5 else f"{ratio:.0f}"
+
+
+def is_inflated(row: Row) -> bool:
+    return (row.get("torch_product") or 1) < WEAK_PRODUCT
+
+
+def ratio(row: Row) -> str:
+    return f"**{times(row['ratio'])}x**{' †' * is_inflated(row)}"
+
+
+def note(rows: Iterable[Row]) -> list[str]:
+    """To stand under a table of these rows."""
+    shares = sorted({row["torch_product"] for row in rows if is_inflated(row)})
+    return [INFLATED.format(f" ({', '.join(f'{share:.0%}' for share in shares)})")] if shares else []
 
 
 def cells(name: str, row: Row) -> list[str]:
@@ -45,7 +68,7 @@ def cells(name: str, row: Row) -> list[str]:
         name,
         duration(row["ms"]["vitfast"]),
         f"{peer}: {duration(row['ms'][peer])}",
-        f"**{times(row['ratio'])}x**",
+        ratio(row),
         f"{' to '.join(map(times, row['spread']))} ({row['rounds']})" if row["spread"] else "",
         verdict(row),
         f"{share:.0%}" if share else "",
@@ -59,41 +82,71 @@ def figure_cells(name: str, figure: Row) -> list[str]:
 
 
 def table(columns: list[str], rows: list[list[str]]) -> str:
-    lines = [columns, ["---"] * len(columns), *(row[: len(columns)] for row in rows)]
+    lines = [columns, ["---"] * len(columns), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def section(results: Results, picture: str | None = None) -> list[str]:
     parts = [f"## {results['hardware']}", f"{results['software']}."]
     parts += [f"![Ratios to the fastest peer]({picture})"] if picture else []
-    kinds = [(results["rows"], COLUMNS, cells), (results.get("figures", {}), FIGURE_COLUMNS, figure_cells)]
-    for group in sorted({record["group"] for records, _, _ in kinds for record in records.values()}):
+    for group in sorted({record["group"] for kind in KINDS for record in results.get(kind, {}).values()}):
+        rows, figures = (
+            {name: record for name, record in results.get(kind, {}).items() if record["group"] == group}
+            for kind in KINDS
+        )
         parts.append(f"### {group}")
-        for records, columns, describe in kinds:
-            lines = [describe(name, record) for name, record in records.items() if record["group"] == group]
-            parts += [table(columns, lines)] if lines else []
+        parts += (
+            [table(COLUMNS, [cells(*pair) for pair in rows.items()]), *note(rows.values())] if rows else []
+        )
+        parts += [table(FIGURE_COLUMNS, [figure_cells(*pair) for pair in figures.items()])] if figures else []
     return parts
 
 
-def headline_rows(results: Results) -> dict[str, Row]:
-    """Chosen by the suites before anything is measured, so a row that loses is shown too."""
-    return dict(sorted({row["headline"]: row for row in results["rows"].values() if row["headline"]}.items()))
+def headlines(machines: list[Results]) -> dict[str, list[Row | None]]:
+    """Each README row on each machine. The suites choose them beforehand, so a row that loses is shown too.
 
-
-def headline(results: Results, picture: str) -> list[str]:
-    return [
-        f"![Each family's main row beside its strongest peer]({picture})",
-        f"{results['hardware']}; {results['software']}:",
-        table(COLUMNS[:4], [cells(*pair) for pair in headline_rows(results).items()]),
+    Those that race another runtime come first: they have the strongest peers.
+    """
+    each = [
+        {row["headline"]: row for row in results["rows"].values() if row["headline"]} for results in machines
     ]
+    found = {label: [rows.get(label) for rows in each] for label in sorted(set().union(*each))}
+
+    def races_torch(label: str) -> bool:
+        return not any(row and fastest_peer(row).startswith(RUNTIMES) for row in found[label])
+
+    return {label: found[label] for label in sorted(found, key=races_torch)}
+
+
+def overview(machines: list[Results]) -> list[str]:
+    """One column for each machine, and the range over them."""
+    machines = [results for results in machines if headlines([results])]
+    lines, shown, several = [], [], len(machines) > 1
+    for label, rows in headlines(machines).items():
+        shown += (measured := [row for row in rows if row])
+        ratios = [row["ratio"] for row in measured]
+        extremes = dict.fromkeys(f"{times(end)}x" for end in (min(ratios), max(ratios)))
+        each = [
+            f"{ratio(row)} {fastest_peer(row)}; {duration(row['ms']['vitfast'])}" if row else "not measured"
+            for row in rows
+        ]
+        lines.append([label, *[" to ".join(extremes)] * several, *each])
+    columns = ["Work", *["Range"] * several, *(results["hardware"] for results in machines)]
+    legend = "Each cell has the ratio, the fastest peer, and vitfast's own time."
+    return [table(columns, lines), legend, *note(shown)] if lines else []
 
 
 def precisions(results: Results) -> list[str]:
-    shown = {name: f"{times(row['ratio'])}x" for name, row in results["rows"].items()}
-    shown |= {name: quantity(one["value"], one["unit"]) for name, one in results.get("figures", {}).items()}
+    def cell(name: str, long: str, short: str) -> str:
+        if figure := results["figures"].get(name.format(long=long, short=short)):
+            return quantity(figure["value"], figure["unit"])
+        narrow, wide = (
+            results["rows"].get(name.format(long=long, short=each)) for each in (short, "float32")
+        )
+        return f"{times(wide['ms']['vitfast'] / narrow['ms']['vitfast'])}x" if narrow and wide else ""
+
     lines = [
-        [label, *(shown.get(name.format(long=long, short=short), "") for long, short in PRECISIONS.items())]
-        for label, name in BY_PRECISION.items()
+        [label, *(cell(name, *pair) for pair in PRECISIONS.items())] for label, name in BY_PRECISION.items()
     ]
     lines = [line for line in lines if any(line[1:])]
     return [f"{results['hardware']}:", table(["Beside float32", *PRECISIONS], lines)] if lines else []
@@ -130,28 +183,36 @@ def plot(rows: dict[str, Row], path: Path, with_targets: bool) -> None:
         figure.savefig(path, bbox_inches="tight", metadata={"Date": None})
 
 
-def rewrite(page: Path, parts: list[str]) -> None:
-    """Replace what lies between a page's two markers."""
-    before, start, _, end, after = re.split(r"(<!-- (?:end of )?benchmarks\.report -->)", page.read_text())
-    page.write_text("\n\n".join([before + start, *parts, end + after]))
+def rewrite(page: Path, parts: list[str], marker: str = "benchmarks.report") -> None:
+    """Replace what lies between a page's two markers, if it has them."""
+    start, end = f"<!-- {marker} -->", f"<!-- end of {marker} -->"
+    block = "\n\n".join([start, *parts, end])
+    page.write_text(re.sub(f"(?s){re.escape(start)}.*{re.escape(end)}", lambda _: block, page.read_text()))
 
 
 def main(root: Path = ROOT) -> None:
-    sections, headlines, choices = [], [], []
-    for file in sorted((root / "benchmarks" / "results").glob("*.json")):
-        results = read(file)
-        targeted = {f"{row['group']}: {name}": row for name, row in results["rows"].items() if row["reach"]}
+    docs, sections, choices = root / "docs", [], []
+    machines = {file.stem: read(file) for file in sorted((root / "benchmarks" / "results").glob("*.json"))}
+    for name, results in machines.items():
+        targeted = {f"{row['group']}: {work}": row for work, row in results["rows"].items() if row["reach"]}
         if targeted:
-            plot(targeted, root / "docs" / f"{file.stem}.svg", with_targets=True)
+            plot(targeted, docs / f"{name}.svg", with_targets=True)
         if results["rows"] or results["figures"]:
-            sections += section(results, f"{file.stem}.svg" if targeted else None)
+            sections += section(results, f"{name}.svg" if targeted else None)
         choices += precisions(results)
-        if rows := headline_rows(results):
-            plot(rows, root / (picture := f"docs/{file.stem}-headline.svg"), with_targets=False)
-            headlines += headline(results, picture)
-    rewrite(root / "docs" / "performance.md", sections)
-    rewrite(root / "docs" / "precision.md", choices)
-    rewrite(root / "README.md", headlines)
+    summary, picture = overview([*machines.values()]), []
+    if found := headlines([*machines.values()]):
+        least = {
+            label: min(filter(None, rows), key=lambda row: row["ratio"]) for label, rows in found.items()
+        }
+        plot(least, docs / "headline.svg", with_targets=False)
+        picture = [
+            "![Each job beside its strongest peer, on the processor where it gains least](docs/headline.svg)"
+        ]
+    rewrite(docs / "performance.md", sections)
+    rewrite(docs / "performance.md", summary, "benchmarks.report overview")
+    rewrite(docs / "precision.md", choices)
+    rewrite(root / "README.md", picture + summary)
 
 
 if __name__ == "__main__":

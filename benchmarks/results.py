@@ -10,11 +10,11 @@ from typing import Any
 from benchmarks import machine
 
 VERSION = 2
-NEAR_THE_FLOOR = 0.85  # a row that runs at this share of its floor's speed has met any target
+RUNTIMES = "ONNX Runtime", "OpenVINO"  # how the names begin of the peers that have products of their own
 
 Row = Results = dict[str, Any]
 
-_ABSENT_IN_VERSION_1 = dict.fromkeys(("spread", "rounds", "close", "reach_of_floor", "headline"))
+_OPTIONAL = ("spread", "rounds", "close", "reach_of_floor", "headline", "torch_product")
 
 
 def read(path: Path) -> Results:
@@ -25,7 +25,7 @@ def read(path: Path) -> Results:
 
 
 def filled(row: Row) -> Row:
-    return row | {key: row.get(key) for key in _ABSENT_IN_VERSION_1}
+    return row | {key: row.get(key) for key in _OPTIONAL}
 
 
 def fastest_peer(row: Row) -> str:
@@ -37,18 +37,14 @@ def share_of_floor(row: Row) -> float | None:
 
 
 def verdict(row: Row) -> str:
-    """A timed row's target, and whether it was met."""
-    share = share_of_floor(row) or 0
-    if row["reach_of_floor"]:
-        return (
-            f"{row['reach_of_floor']:.0%} of floor, {'met' if share >= row['reach_of_floor'] else 'missed'}"
-        )
-    if not row["reach"]:
-        return ""
-    if row["ratio"] < row["reach"] and row["rounds"] and share >= NEAR_THE_FLOOR:  # version 1 had lower rates
-        return f"{row['reach']:g}x, met by the floor"
-    outcome = "met" if row["ratio"] >= row["reach"] else "missed"
-    return f"{row['reach']:g}x, {outcome}{' within the noise' if row['close'] else ''}"
+    """A timed row's targets, and whether each was met."""
+    parts = []
+    if reach := row["reach"]:
+        outcome = "met" if row["ratio"] >= reach else "missed"
+        parts.append(f"{reach:g}x, {outcome}{' within the noise' if row['close'] else ''}")
+    if reach := row["reach_of_floor"]:
+        parts.append(f"{reach:.0%} of floor, {'met' if (share_of_floor(row) or 0) >= reach else 'missed'}")
+    return "; ".join(parts)
 
 
 def figure_verdict(figure: Row) -> str:

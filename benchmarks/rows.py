@@ -21,6 +21,11 @@ def gpu(*values: object) -> object:
     return pytest.param(*values, marks=pytest.mark.gpu_row)
 
 
+def readme(row: Any) -> object:
+    """The README shows this row, so a run that is short of time starts with it."""
+    return pytest.param(*row.values, marks=[*row.marks, pytest.mark.readme_row])
+
+
 def skip_emulated_bf16(dtype: torch.dtype, device: str, tiny: bool) -> None:
     if dtype == BF16 and device == "cpu" and not tiny and not machine.has_bf16_instructions():
         pytest.skip("this CPU has no bf16 instructions, so nobody would run the peer in bf16")

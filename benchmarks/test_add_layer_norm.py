@@ -24,7 +24,7 @@ def unfused(x, residual, weight, bias, x_bias, p):
 @pytest.mark.parametrize(
     ("rows", "dtype", "training", "reach"),
     [
-        cpu(1576, F32, False, None),
+        cpu(1576, F32, False, 1),
         cpu(1576, F32, True, None),
         cpu(1576, BF16, True, None),
         gpu(50000, BF16, True, 1),

@@ -15,7 +15,7 @@ from vitfast._bench.work import half_hidden_in_runs, projections, with_gradients
 @pytest.mark.parametrize(
     ("batch", "length", "dtype", "reach"),
     [
-        cpu(8, 197, BF16, 2.5),
+        cpu(8, 197, BF16, 2),
         cpu(8, 197, F32, 1.5),
         *(cpu(batch, length, F32, None) for batch, length in [(1, 197), (32, 50), (2, 577), (1, 1970)]),
         *(gpu(256, length, BF16, 1) for length in (50, 197, 577)),

@@ -2,6 +2,7 @@
 
 Each runs on a tiny model in a process of its own, on some data and then on ten times as much. Training takes
 one step, which follows the reading and checking of all its data. Scoring and prediction go through all of it.
+A third run, on next to no data, gives the time to start, which is taken out of both.
 """
 
 import base64
@@ -25,7 +26,8 @@ from vitfast.io import write_tsv
 
 ROWS, PER_PICTURE = 5000, 10  # of texts and questions at the smaller size, and how many are of one picture
 SLACK = 20  # MB, by which two runs' allocators may differ
-MOST_TIME = 10  # for ten times the work
+MOST_TIME = 13  # for ten times the work, with room for sorting it
+NOISE = 0.1  # seconds, by which two starts may differ. The smaller run counts as at least that long
 
 STEP = "--steps 1 --batch-size 4 --out OUT"
 OSCAR = "--model start --from-scratch --max-img-seq-length 2"
@@ -100,7 +102,7 @@ def cost(root, words):
 def test_growth(record, tiny, tmp_path):
     write_start(make_world(tmp_path) / "start")
     random_detector().save_pretrained(tmp_path / "detector")
-    sizes = (40, 80) if tiny else (ROWS, 10 * ROWS)
+    sizes = (40, 80) if tiny else (40, ROWS, 10 * ROWS)
     for rows in sizes:
         write_data(tmp_path / str(rows), rows)
 
@@ -109,8 +111,10 @@ def test_growth(record, tiny, tmp_path):
     with processes.Pool(1, maxtasksperchild=1) as pool:
         for out, (line, each) in COMMANDS.items():
             lines = (line.replace("OUT", f"@/{out}").replace("@", str(rows)) for rows in sizes)
-            small, large = (pool.apply(cost, (tmp_path, words.split())) for words in lines)
+            costs = [pool.apply(cost, (tmp_path, words.split())) for words in lines]
+            start, small, large = costs[0][1], *costs[-2:]
             name = f"`{line.split(' --')[0].split(' @')[0]}`"
-            needed = each * (sizes[1] - sizes[0]) / 1e6
+            needed = each * (sizes[-1] - sizes[-2]) / 1e6
             record(f"{name}, memory added", max(large[0] - small[0], 0), "MB", at_most=round(SLACK + needed))
-            record(f"{name}, time", large[1] / small[1], "x", at_most=MOST_TIME)
+            growth = max(large[1] - start, NOISE) / max(small[1] - start, NOISE)
+            record(f"{name}, time after the start", growth, "x", at_most=MOST_TIME)

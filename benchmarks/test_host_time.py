@@ -37,7 +37,7 @@ def test_add_layer_norm(race, device, reach):
     )
 
 
-@pytest.mark.parametrize("reach", [cpu(1.2)])
+@pytest.mark.parametrize("reach", [cpu(2)])
 def test_nms(race, reach):
     corners = torch.rand(8, 2)
     problem = torch.cat([corners, corners + 1], 1), torch.rand(8), 0.5
@@ -51,7 +51,7 @@ def test_nms(race, reach):
 
 
 @pytest.mark.parametrize(
-    ("way", "reach"), [cpu("fused", 2), cpu("frozen", 6), cpu("forward + backward", 1.5)]
+    ("way", "reach"), [cpu("fused", 10), cpu("frozen", 12), cpu("forward + backward", 2.5)]
 )
 def test_bert(race, way, reach):
     config = transformers.BertConfig(**LAYERS | {"num_hidden_layers": 12, "vocab_size": 50})

@@ -26,8 +26,15 @@ def microseconds(tiny):
     [
         ("attention", "`attention` under a key mask, 2 x 12 x 197 x 64", "SDPA", 1),
         ("add_layer_norm", "`add_layer_norm`, 394 x 768", "add, then `layer_norm`", 0.6),
-        ("inference", "ViT-B/16 inference, batch 2", "transformers", 1.3),
-        ("training", "ViT-B/16 forward + backward, batch 2", "transformers", 1.1),
+        ("inference", "ViT-B/16 inference, batch 2", "transformers", 1.8),
+        ("training", "ViT-B/16 forward + backward, batch 2", "transformers", 1.5),
+        ("texts, inference", "BERT-base inference, a new token count at each step", "transformers", 1.8),
+        (
+            "texts, training",
+            "BERT-base forward + backward, a new token count at each step",
+            "transformers",
+            1.5,
+        ),
     ],
 )
 def test_host_time(record, microseconds, work, name, peer, reach):

@@ -14,8 +14,9 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
+from benchmarks import machine
 from benchmarks.peers import eager_and_compiled
-from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, encoder_flops, gpu, skip_emulated_bf16
+from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, encoder_flops, gpu, readme, skip_emulated_bf16
 from vitfast._bench.measure import assert_agree
 from vitfast.bert import BertForSequenceClassification
 from vitfast.vit import ViTForImageClassification
@@ -109,11 +110,11 @@ def race_models(race, name, ours, peers, inputs, lengths, training, **options):
 @pytest.mark.parametrize(
     ("batch", "dtype", "training", "reach", "headline"),
     [
-        cpu(4, F32, False, 1.35, "ViT-B/16, not frozen, batch 4"),
+        cpu(4, F32, False, 1.35, None),
         cpu(4, BF16, False, 1.35, None),
         cpu(1, F32, False, None, None),
         cpu(2, F32, True, None, None),
-        gpu(256, BF16, False, 1, "ViT-B/16, batch 256, bf16"),
+        readme(gpu(256, BF16, False, 1, "ViT-B/16, batch 256, bf16")),
         gpu(256, BF16, True, 1, None),
     ],
 )
@@ -133,7 +134,7 @@ def test_vit(race, twins, device, tiny, batch, dtype, training, reach, headline)
 @pytest.mark.parametrize(
     ("batch", "shortest", "longest", "dtype", "training", "reach"),
     [
-        cpu(8, 100, 100, F32, True, 0.68),
+        readme(cpu(8, 100, 100, F32, True, 0.75)),
         cpu(8, 16, 128, F32, False, None),
         cpu(8, 100, 100, F32, False, None),
         cpu(1, 32, 32, F32, False, None),
@@ -159,4 +160,31 @@ def test_bert(race, twins, device, tiny, batch, shortest, longest, dtype, traini
         training,
         reach_of_floor=reach,
         headline="BERT-base, forward + backward, 8 x 100 tokens" if reach else None,
+    )
+
+
+@pytest.mark.parametrize("reach", [cpu(1.8 if machine.has_amx() else 1.3)])
+def test_bert_under_autocast(race, twins, tiny, reach):
+    skip_emulated_bf16(BF16, "cpu", tiny)
+    ours, original = twins(BertForSequenceClassification, F32)
+    inputs = [torch.randint(ours.config.vocab_size, (2 if tiny else 8, 100))]
+
+    def in_bf16(model):
+        with torch.autocast("cpu", BF16):
+            logits = model(*inputs).logits
+        logits.logsumexp(dim=1).mean().backward()
+        model.zero_grad()
+        return logits.detach()
+
+    def check():
+        assert_agree(in_bf16(ours.eval()), in_bf16(original.eval()))
+        ours.train(), original.train()
+
+    race(
+        "BERT-base classifier, 8 texts of 100 tokens, forward + backward, under bf16 autocast",
+        partial(in_bf16, ours),
+        {"transformers": partial(in_bf16, original)},
+        reach=reach,
+        flops=(encoder_flops(ours.config, [100] * 8, training=True), BF16),
+        check=check,
     )

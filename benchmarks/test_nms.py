@@ -35,9 +35,9 @@ def beside_torchvision(race, name, ours, theirs, inputs, reach):
 @pytest.mark.parametrize(
     ("count", "quota", "reach"),
     [
-        cpu(300, None, 6),
-        cpu(6000, None, 50),
-        cpu(6000, 300, 300),
+        cpu(300, None, 8),
+        cpu(6000, None, 150),
+        cpu(6000, 300, 600),
         cpu(1000, None, None),
         cpu(20_000, None, None),
         gpu(10, None, None),
@@ -103,7 +103,7 @@ def test_detector_filter(race, tiny, shared, reach):
 @pytest.mark.cpu_row
 @pytest.mark.parametrize(("layout", "count", "reach"), [("clustered", 6000, None), ("scattered", 100_000, 7)])
 def test_beside_an_r_tree(race, tiny, layout, count, reach):
-    lsnms = pytest.importorskip("lsnms", reason="needs lsnms: pip install 'vitfast[bench]'")
+    lsnms = pytest.importorskip("lsnms", reason="needs lsnms: pip install '.[bench]'")
     draw, threshold = (clustered_boxes, 0.7) if layout == "clustered" else (scattered_boxes, 0.5)
     corners = draw(40 if tiny else count).view(-1, 2, 2).sort(dim=1).values  # lsnms refuses inverted boxes
     boxes, scores = scored(corners.view(-1, 4))

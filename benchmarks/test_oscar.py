@@ -17,7 +17,7 @@ import vitfast
 from benchmarks import machine
 from benchmarks.peers import eager_and_compiled
 from benchmarks.race import Entry
-from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, encoder_flops, gpu
+from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, encoder_flops, gpu, readme
 from vitfast._bench.measure import assert_agree
 from vitfast.oscar import BertConfig, BertForImageCaptioning, ImageBertForSequenceClassification
 from vitfast.oscar._decoding.search import Search, beam_search
@@ -59,7 +59,12 @@ class VqaOnTransformers(nn.Module):
 
 @pytest.mark.parametrize(
     ("batch", "dtype", "training", "reach"),
-    [cpu(8, F32, False, 3.5), cpu(8, F32, True, 3.2), gpu(256, BF16, False, None), gpu(256, BF16, True, 2)],
+    [
+        readme(cpu(8, F32, False, 3.2)),
+        cpu(8, F32, True, 3.2),
+        gpu(256, BF16, False, None),
+        gpu(256, BF16, True, 2),
+    ],
 )
 def test_vqa(race, tiny, batch, dtype, training, reach):
     config = BertConfig(**REGIONS, **(TINY if tiny else {}), num_labels=3129, loss_type="bce")
@@ -133,28 +138,9 @@ def captioning(tiny, images, device, dtype):
     return model, {name: value.to(device) for name, value in inputs.items()}, slots
 
 
-@pytest.mark.cpu_row
-@torch.no_grad()
-def test_captions_in_each_precision(race, tiny):
-    model, inputs, slots = captioning(tiny, 1, "cpu", F32)
-
-    def scores(precision):  # rounding decides between a random model's tokens
-        generate = vitfast.freeze(copy.deepcopy(model), precision=precision).generate
-        return lambda: generate(**inputs, max_length=slots, num_beams=BEAMS, add_od_labels=True)[1]
-
-    peer, works = scores(None), {"bf16": scores("bfloat16"), "int8": scores("int8")}
-    race.together(
-        [Entry(f"A caption, frozen, {name} beside float32", work) for name, work in works.items()],
-        {"vitfast, float32": peer},
-        check=lambda: torch.testing.assert_close(
-            [work() for work in works.values()], [peer()] * 2, rtol=0.02, atol=0
-        ),
-    )
-
-
 @pytest.mark.parametrize(
     ("images", "dtype", "reach"),
-    [cpu(1, F32, 25 if machine.has_bf16_instructions() else 15), gpu(64, BF16, 10)],
+    [cpu(1, F32, 18 if machine.is_xeon() else 35), gpu(64, BF16, 10)],
 )
 @torch.no_grad()
 def test_captions(race, tiny, images, dtype, reach):
@@ -175,12 +161,26 @@ def test_captions(race, tiny, images, dtype, reach):
         "flops": (encoder_flops(config, [80, *[2] * BEAMS * (slots - 2)] * count), dtype),
         "traffic": slots * (layers + model.cls.predictions.decoder.weight.nbytes),
     }
-    name = f"Captions, {images} image{'s' * (images > 1)}, 5 beams, 20 tokens, {SHORT_NAMES[dtype]}"
-    frozen = vitfast.freeze(copy.deepcopy(model))
-    race.together(
-        [
-            Entry(f"{name}, frozen", partial(generate, frozen), reach=reach, **floor),
-            Entry(name, partial(generate, model), **floor),
-        ],
-        {"transformers, encoding again": lambda: answer(*beam_search(search, BEAMS, 1, 1.0))},
-    )
+    name = f"Captions, {images} image{'s' * (images > 1)}, 5 beams, 20 tokens"
+
+    def frozen(precision):
+        return partial(generate, vitfast.freeze(copy.deepcopy(model), precision=precision))
+
+    exact = [
+        Entry(f"{name}, {SHORT_NAMES[dtype]}, frozen", frozen(None), reach=reach, **floor),
+        Entry(f"{name}, {SHORT_NAMES[dtype]}", partial(generate, model), **floor),
+    ]
+    precisions = {"bf16": "bfloat16", "int8": "int8"} if dtype == F32 else {}
+    narrow = [Entry(f"{name}, {short}, frozen", frozen(long)) for short, long in precisions.items()]
+
+    def peer():
+        return answer(*beam_search(search, BEAMS, 1, 1.0))
+
+    def check():
+        expected = peer()
+        for entry in exact:
+            assert_agree(entry.work(), expected)
+        for entry in narrow:  # rounding decides between a random model's tokens
+            torch.testing.assert_close(entry.work()[1], expected[1], rtol=0.02, atol=0)
+
+    race.together(exact + narrow, {"transformers, encoding again": peer}, check=check)

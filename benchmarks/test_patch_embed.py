@@ -14,7 +14,7 @@ from vitfast._bench.work import conv_cat_add, with_gradients
 @pytest.mark.parametrize(
     ("batch", "patch", "dtype", "backward", "reach"),
     [
-        cpu(8, 16, F32, False, 1.2),
+        cpu(8, 16, F32, False, 1.3),
         cpu(8, 16, BF16, False, None),
         cpu(1, 16, F32, False, None),
         cpu(8, 14, F32, False, None),

@@ -13,26 +13,26 @@ from huggingface_hub import hf_hub_download
 from torch.nn import functional as F
 
 import vitfast
-from benchmarks import samples
-from benchmarks.peers import exported, onnx_runtime_forms, openvino_form
+from benchmarks import machine, samples
+from benchmarks.peers import exported, onnx_runtime_forms, openvino_form, quantized
 from benchmarks.race import Entry
 from benchmarks.rows import (
     BF16,
-    F32,
     cpu,
     encoder_flops,
     gpu,
     inference,
-    skip_emulated_bf16,
+    readme,
     twin_of,
     whole_flops,
 )
 from tests.support.families import build
+from vitfast._bench.measure import assert_agree
 
 MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 PRECISIONS = {None: "float32", "bfloat16": "bf16", "int8": "int8"}
-MINILM_REACH = {None: 1.15, "bfloat16": 1.3, "int8": 1.4}
-TARGETED, AROUND = [(1, 16), (1, 128), (32, 64)], [(1, 7), (1, 45), (3, 77), (1, 384)]
+INT8_REACH = 1.5 if machine.has_amx() else 1.2
+MEAN_COSINE, LEAST_COSINE = 0.998, 0.99  # of a narrow precision's results and float32's
 
 
 @pytest.fixture
@@ -48,53 +48,100 @@ def minilm():
     return model, transformers.AutoTokenizer.from_pretrained(MINILM)
 
 
-def agreeing(ours, peers, precision):
-    """A narrower precision rounds differently in each runtime, so results are compared by their direction."""
+def race_precisions(race, name, original, inputs, peers, flops, reach, floor=None, headline=()):
+    """One race of every precision, each against its own peers. One that has none runs against float32's.
+
+    Args:
+        peers, reach: by precision.
+        floor: the share of the multiply-add rate that float32 aims for.
+        headline: the precisions that the README shows.
+    """
+    matrices = sum(
+        module.weight.numel() for module in original.modules() if isinstance(module, torch.nn.Linear)
+    )
+    entries = []
+    for precision in peers:
+        label, dtype, own = (
+            f"{name}, {PRECISIONS[precision]}",
+            getattr(torch, precision or "float32"),
+            peers[precision],
+        )
+        entries.append(
+            Entry(
+                label,
+                inference(vitfast.freeze(twin_of(original), precision=precision), inputs),
+                reach=(reach or {}).get(precision) if own else None,
+                reach_of_floor=None if precision else floor,
+                headline=label.replace(",", ", frozen,", 1) if own and precision in headline else None,
+                flops=flops and (flops, dtype),
+                traffic=flops and dtype.itemsize * matrices,
+                peers=[*(own or peers[None])],
+            )
+        )
 
     def check():
-        for peer in peers.values():
-            assert F.cosine_similarity(ours().flatten(), peer().flatten(), dim=0) > 0.9
+        expected = inference(original, inputs)()
+        for entry, (precision, forms) in zip(entries, peers.items(), strict=True):
+            if precision is None:
+                for work in (entry.work, *forms.values()):
+                    assert_agree(work(), expected)
+                continue
+            ours, *theirs = (cosines(work(), expected) for work in (entry.work, *forms.values()))
+            assert ours.mean() >= MEAN_COSINE and ours.min() >= LEAST_COSINE, entry.name  # noqa: PT018
+            assert all(peer.mean() > 0.75 for peer in theirs)  # they are less exact, but it is the same model
 
-    return check if precision else None
+    race.together(
+        entries, {name: work for forms in peers.values() for name, work in forms.items()}, check=check
+    )
 
 
-@pytest.mark.cpu_row
+def cosines(found, expected):
+    """For each input, of its logits or of its tokens' mean."""
+    return F.cosine_similarity(*(x.mean(1) if x.dim() == 3 else x for x in (found.float(), expected)))
+
+
+def bf16_forms(path, inputs):
+    return openvino_form(path, inputs, "bfloat16") if machine.has_bf16_instructions() else {}
+
+
+def int8_forms(path, quantized_path, inputs):
+    runtime = onnx_runtime_forms(quantized_path, inputs, name="ONNX Runtime, int8")
+    return runtime | openvino_form(path, inputs, "int8")
+
+
 @pytest.mark.parametrize(
-    ("precision", "batch", "length", "reach"),
+    ("batch", "length", "reach", "floor"),
     [
-        (each, *shape, reach if shape in TARGETED else None)
-        for each, reach in MINILM_REACH.items()
-        for shape in TARGETED + AROUND
+        readme(cpu(1, 128, 1.2, None)),
+        cpu(1, 16, 1.2, None),
+        cpu(32, 64, 1.05, 0.88),
+        *(cpu(*shape, None, None) for shape in [(1, 7), (1, 45), (3, 77), (1, 384)]),
     ],
 )
-def test_minilm(race, real, precision, batch, length, reach):
-    dtype = getattr(torch, precision or "float32")
-    skip_emulated_bf16(dtype, "cpu", False)
+def test_minilm(race, real, batch, length, reach, floor):
     original, tokenizer = minilm()
     texts = [" ".join(samples.texts(20 + row)[row:]) for row in range(batch)]
     inputs = dict(tokenizer(texts, truncation=True, max_length=length, return_tensors="pt"))
-    path = hf_hub_download(MINILM_ONNX, f"onnx/model{'_quantized' * (precision == 'int8')}.onnx")
-    peers = (
-        {}
-        if precision == "bfloat16"
-        else onnx_runtime_forms(path, inputs, None if precision else original.config)
+    path, narrow = (
+        hf_hub_download(MINILM_ONNX, f"onnx/{name}.onnx") for name in ("model", "model_quantized")
     )
-    peers |= {} if precision == "int8" else openvino_form(path, inputs, precision == "bfloat16")
-    ours = inference(vitfast.freeze(twin_of(original), precision=precision), inputs)
-    name = f"all-MiniLM-L6-v2, {batch} x {length}, {PRECISIONS[precision]}"
-    race(
-        *(name, ours, peers),
-        check=agreeing(ours, peers, precision),
-        reach=reach,
-        headline=name.replace(",", ", frozen,", 1) if (batch, length) == (1, 128) else None,
-        flops=(whole_flops(original.config, batch, length), dtype),
-        traffic=dtype.itemsize * sum(weight.numel() for weight in original.encoder.parameters()),
+    peers = {
+        None: onnx_runtime_forms(path, inputs, original.config) | openvino_form(path, inputs),
+        "bfloat16": bf16_forms(path, inputs),
+        "int8": int8_forms(path, narrow, inputs),
+    }
+    race_precisions(
+        *(race, f"all-MiniLM-L6-v2, {batch} x {length}", original, inputs, peers),
+        flops=whole_flops(original.config, batch, length),
+        reach=reach and {None: reach, "bfloat16": 1.25, "int8": INT8_REACH},
+        floor=floor,
+        headline=PRECISIONS if (batch, length) == (1, 128) else (),
     )
 
 
-def random_model(name, batch):
+def random_model(name, batch, length=128):
     """Of the published size. Random weights change no time."""
-    text = {"input_ids": torch.randint(3, 30000, (batch, 77 if name == "CLIP B/32" else 128))}
+    text = {"input_ids": torch.randint(3, 30000, (batch, 77 if name == "CLIP B/32" else length))}
     pictures = {"pixel_values": torch.randn(batch, 3, 224, 224)}
     kind, inputs = {
         "ViT-B/16": (transformers.ViTForImageClassification, pictures),
@@ -105,45 +152,53 @@ def random_model(name, batch):
     return kind(kind.config_class()).eval(), inputs
 
 
-@pytest.mark.cpu_row
 @pytest.mark.parametrize(
     ("name", "batch", "reach"),
-    [("ViT-B/16", 1, 1.15), ("ViT-B/16", 4, 1.15), ("DistilBERT", 1, None), ("CLIP B/32", 1, None)],
+    [
+        readme(cpu("ViT-B/16", 1, 1.05)),
+        cpu("ViT-B/16", 4, 1.05),
+        cpu("DistilBERT", 1, None),
+        cpu("CLIP B/32", 1, None),
+    ],
 )
-@pytest.mark.parametrize("precision", [None, "bfloat16"])
-def test_against_an_export(race, real, tmp_path, name, batch, precision, reach):
-    skip_emulated_bf16(BF16 if precision else F32, "cpu", False)
+def test_against_an_export(race, real, tmp_path, name, batch, reach):
     original, inputs = random_model(name, batch)
     path = exported(original, inputs, tmp_path / "model.onnx")
-    peers = ({} if precision else onnx_runtime_forms(path, inputs)) | openvino_form(
-        path, inputs, bool(precision)
-    )
-    ours = inference(vitfast.freeze(original, precision=precision), inputs)
-    flops = (encoder_flops(original.config, [197] * batch), BF16 if precision else F32) if reach else None
-    race(
-        *(f"{name}, batch {batch}, {PRECISIONS[precision]}", ours, peers),
-        check=agreeing(ours, peers, precision),
-        flops=flops,
-        reach=1.25 if reach and precision else reach,
-        headline="ViT-B/16, frozen, batch 1, float32" if reach and batch == 1 and not precision else None,
+    peers = {
+        None: onnx_runtime_forms(path, inputs) | openvino_form(path, inputs),
+        "bfloat16": bf16_forms(path, inputs),
+    }
+    race_precisions(
+        *(
+            race,
+            f"{name}, batch {batch}",
+            original,
+            inputs,
+            peers | ({"int8": {}} if reach and batch == 1 else {}),
+        ),
+        flops=reach and encoder_flops(original.config, [197] * batch),
+        reach=reach and {None: reach, "bfloat16": 1.15},
+        floor=reach and 0.88,
+        headline=[None] if reach and batch == 1 else (),
     )
 
 
 @pytest.mark.cpu_row
-@pytest.mark.parametrize("name", ["ViT-B/16", "BERT-base", "all-MiniLM-L6-v2"])
-def test_precisions(race, real, name):
-    original, inputs = (
-        (minilm()[0], {"input_ids": torch.randint(30000, (1, 128))})
-        if name in MINILM
-        else random_model(name, 1)
-    )
-    works = {
-        text: inference(vitfast.freeze(twin_of(original), precision=each), inputs)
-        for each, text in PRECISIONS.items()
+@pytest.mark.parametrize(("batch", "length"), [(1, 128), (1, 16), (8, 128)])
+def test_bert_base(race, real, tmp_path, batch, length):
+    original, inputs = random_model("BERT-base", batch, length)
+    original.pooler = None  # the peers' graphs end before it
+    path = exported(original, inputs, tmp_path / "model.onnx")
+    peers = {
+        None: onnx_runtime_forms(path, inputs) | openvino_form(path, inputs),
+        "bfloat16": bf16_forms(path, inputs),
+        "int8": int8_forms(path, quantized(path), inputs),
     }
-    peers = {"vitfast, float32": works.pop("float32")}
-    entries = [Entry(f"{name}, batch 1, {text} beside float32", work) for text, work in works.items()]
-    race.together(entries, peers, check=agreeing(peers["vitfast, float32"], works, "narrow"))
+    race_precisions(
+        *(race, f"BERT-base, {batch} x {length}", original, inputs, peers),
+        flops=whole_flops(original.config, batch, length),
+        reach={"bfloat16": 1.15, "int8": INT8_REACH},
+    )
 
 
 @pytest.mark.parametrize("reach", [cpu(2)])

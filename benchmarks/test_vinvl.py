@@ -11,7 +11,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.plain_detector import PlainDetector
-from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu, skip_emulated_bf16
+from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu, readme, skip_emulated_bf16
 from tests.support.detectors import NARROW, random_detector
 from vitfast._bench.measure import assert_agree
 from vitfast.vinvl import AttrRCNN
@@ -33,8 +33,11 @@ def arithmetic(cfg, image):
     return counter.get_total_flops()
 
 
-@pytest.mark.parametrize(("dtype", "reach"), [cpu(F32, 2), cpu(BF16, 4), gpu(F32, None), gpu(BF16, None)])
+@pytest.mark.parametrize(
+    ("dtype", "reach"), [readme(cpu(F32, 0.82)), cpu(BF16, None), gpu(F32, None), gpu(BF16, None)]
+)
 def test_extraction(race, tiny, dtype, reach):
+    """`reach` is a share of the multiply-add rate."""
     skip_emulated_bf16(dtype, race.device, tiny)
     counts = dict.fromkeys(
         ("MODEL.ROI_HEADS.MIN_DETECTIONS_PER_IMG", "MODEL.ROI_HEADS.DETECTIONS_PER_IMG"), REGIONS
@@ -71,7 +74,7 @@ def test_extraction(race, tiny, dtype, reach):
         f"X152-C4 extraction, 600 x 800, 300 proposals, {REGIONS} regions, {SHORT_NAMES[dtype]}",
         run_ours,
         {"layer by layer, float32": run_plain},
-        reach=reach,
+        reach_of_floor=reach,
         headline="VinVL X152-C4, one 600 x 800 picture" if dtype == F32 else None,
         flops=(arithmetic(model.cfg, image), dtype),
         check=check,

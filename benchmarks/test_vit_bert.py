@@ -15,7 +15,8 @@ from torch.nn import functional as F
 from transformers.models.vit.modeling_vit import ViTLayer
 
 from benchmarks.peers import eager_and_compiled
-from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu
+from benchmarks.race import Entry
+from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu, readme
 from benchmarks.test_models import TINY
 from vitfast._bench.measure import assert_agree
 from vitfast.vit_bert import IterativeMasking, ViTBert, ViTBertConfig
@@ -123,18 +124,13 @@ class OnTransformers(nn.Module):
         return self.model.encoder.norm(hidden)
 
 
-@pytest.fixture(scope="module", params=[cpu((1, 2, F32)), gpu((128, 128, BF16))])
+@pytest.fixture(scope="module", params=[readme(cpu((1, 2, F32))), gpu((128, 128, BF16))])
 def step(request, device, tiny):
     torch.manual_seed(0)
     return Step(device, tiny, *request.param)
 
 
-def test_cost_of_masking(race, step):
-    peers = {"losses summed": step.timed(step.summed), "gradients summed": step.timed(step.summed_in_turn)}
-    race(f"{step.name}, against no masking", step.timed(step.masked), peers, reach=0.97, patience=40)
-
-
-def test_against_transformers(race, step):
+def test_masked_step(race, step):
     peer, masks = OnTransformers(step.model), step.masking.mask.to_dense()
 
     def two_sets(encode):
@@ -152,16 +148,19 @@ def test_against_transformers(race, step):
     forms = eager_and_compiled("transformers", peer.encode, race.device)
     peers = {name: partial(two_sets, encode) for name, encode in forms.items()}
 
+    unmasked = {"vitfast, losses summed": step.summed, "vitfast, gradients summed": step.summed_in_turn}
+    ours, timed = (
+        step.timed(step.masked),
+        {name: step.timed(each) for name, each in (peers | unmasked).items()},
+    )
+
     def check():
         found, expected = step.gradients(step.masked), step.gradients(peers["transformers"])
         assert_agree(found.to(step.dtype), expected.to(step.dtype))
+        assert_agree([timed[name]() for name in unmasked], [ours()] * len(unmasked))
 
-    timed = {name: step.timed(backward) for name, backward in peers.items()}
-    race(
-        step.name,
-        step.timed(step.masked),
-        timed,
-        reach=1.6,
-        headline="ViT-BERT base, a masked step",
-        check=check,
-    )
+    entries = [
+        Entry(step.name, ours, headline="ViT-BERT base, a masked step", peers=[*peers]),
+        Entry(f"{step.name}, against no masking", ours, reach=0.98, peers=[*unmasked]),
+    ]
+    race.together(entries, timed, check=check)

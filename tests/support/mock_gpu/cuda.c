@@ -15,6 +15,8 @@ static const size_t kMemory = 8ul << 30;
 struct {
   long launches, triton_launches, waits;
   void (*on_triton_launch)(void* config, void* function, void** parameters);
+  const void* read_back;
+  size_t read_back_bytes;
 } mock;
 
 static __thread int current_gpu;
@@ -111,7 +113,9 @@ int cudaMemsetAsync(void* to, int value, size_t bytes) {
 
 int cudaMemcpyAsync(void* to, const void* from, size_t bytes, enum cudaMemcpyKind kind) {
   if (!dry) memmove(to, from, bytes);
-  if (dry && kind == cudaMemcpyDeviceToHost) memset(to, 0, bytes);  // it may be a size that no kernel wrote
+  if (dry && kind == cudaMemcpyDeviceToHost) {  // zeros by default: it may be a size that no kernel wrote
+    bytes == mock.read_back_bytes ? memcpy(to, mock.read_back, bytes) : memset(to, 0, bytes);
+  }
   return count_launch();
 }
 

@@ -22,6 +22,8 @@ class _State(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_long) for name in ("launches", "triton_launches", "waits")),
         ("on_triton_launch", _OnLaunch),
+        ("read_back", ctypes.c_void_p),
+        ("read_back_bytes", ctypes.c_size_t),
     )
 
 
@@ -41,6 +43,12 @@ def dry():
         yield
     finally:
         _library.mock_set_dry(False)
+        state.read_back_bytes = 0
+
+
+def read_back(values):
+    """While `dry`, a copy to the host of this tensor's size gets its values. The caller keeps it alive."""
+    state.read_back, state.read_back_bytes = values.data_ptr(), values.nbytes
 
 
 class Launch(NamedTuple):
