@@ -1,77 +1,108 @@
-"""`vitfast bench --model`: one model as it is, fused, and frozen in each precision."""
+"""`vitfast bench --model`: one model as it is, fused, frozen in each precision, and in its peers."""
 
 import copy
+import time
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import transformers
 from torch import Tensor
 
 import vitfast
+from vitfast._bench.agreement import Agreement
+from vitfast._bench.inputs import Sample, batches_for, evenly
+from vitfast._bench.loading import Answers, load_model, pooling_of
 from vitfast._bench.measure import medians
+from vitfast._bench.peers import Way, peers_of
 from vitfast._bench.quick import Setting
-from vitfast.io import loading
-from vitfast.labelling import load_config
+from vitfast.io import check_finite, check_memory
+from vitfast.labelling import Batch
 
-_SECONDS, _USUAL_LENGTH = 15, 128
+_SECONDS = 15
 
 
-def race_model(name: str, setting: Setting, length: int | None) -> tuple[list[dict[str, Any]], str]:
-    """A row for each way to run the model, and what `explain` says of it frozen."""
-    config = load_config(name)
-    inputs = {key: value.to(setting.device) for key, value in _inputs(config, setting, length).items()}
-    with loading(name, "weights"):
-        original = transformers.AutoModel.from_pretrained(name, dtype=setting.dtype, trust_remote_code=False)
-    original = original.to(setting.device).eval()
+class Race(NamedTuple):
+    rows: list[dict[str, Any]]  # one for each way to run the model
+    work: str
+    explanation: str  # of the frozen model
 
-    def twin() -> Any:  # on the same weights
-        return copy.deepcopy(original, {id(weight): weight for weight in original.parameters()})
 
-    models = {"transformers": original, "fused": vitfast.fuse(twin()), "frozen": vitfast.freeze(twin())}
-    if setting.dtype == torch.float32:
-        models["frozen, bfloat16"] = vitfast.freeze(twin(), precision="bfloat16")
-    if setting.device == "cpu":
-        models["frozen, int8"] = vitfast.freeze(twin(), precision="int8")
-    else:
-        models["frozen, CUDA graphs"] = vitfast.freeze(twin(), cuda_graphs=True)
+def race_model(name: str, setting: Setting, sample: Sample) -> Race:
+    model = load_model(name, setting.dtype)
+    batches = [_placed(batch, setting) for batch in batches_for(model, name, sample, setting.batch)]
+    original = Answers(model.to(setting.device), pooling_of(name)).eval()
+    ways: dict[str, Any] = {"transformers": original, **_our_ways(original, setting)}
+    if (setting.device, setting.dtype) == ("cpu", torch.float32):
+        ways |= peers_of(original, batches[0])
 
-    works = [partial(model, **inputs) for model in models.values()]
+    kind, start = type(model).__name__, time.perf_counter()
     with torch.inference_mode():
-        answers = [_answers(work()) for work in works]
-        times = medians(works, setting.device, _SECONDS)
-    return [
-        {
-            "way": way,
-            "ms": ms,
-            "ratio": times[0] / ms,
-            "largest_difference": (answer - answers[0]).abs().max().item(),
-        }
-        for way, ms, answer in zip(models, times, answers, strict=True)
-    ], vitfast.explain(models["frozen"])
+        figures = _compare(ways, batches, _measure(model) if sample.path else None, sample.path or name)
+        share = _SECONDS / 3 / (time.perf_counter() - start)  # of the batches, for three turns in the time
+        timed = evenly(batches, max(1, int(share * len(batches))))
+        times = medians([partial(_run, way, timed) for way in ways.values()], setting.device, _SECONDS)
+    rows = [
+        {"way": way, "ms": ms / len(timed), "ratio": times[0] / ms, **figures[way]}
+        for way, ms in zip(ways, times, strict=True)
+    ]
+    count = sum(len(next(iter(batch.values()))) for batch in batches)
+    work = f"{kind}, on {count} inputs from {sample.path}" if sample.path else f"{kind}, on random inputs"
+    return Race(rows, work, vitfast.explain(ways["frozen"].model))
 
 
-def _inputs(config: Any, setting: Setting, length: int | None) -> dict[str, Tensor]:
-    text, vision = (getattr(config, name, config) for name in ("text_config", "vision_config"))
-    inputs = {}
-    if hasattr(text, "vocab_size"):
-        most = getattr(text, "max_position_embeddings", _USUAL_LENGTH)
-        most -= text.pad_token_id + 1 if text.model_type in ("roberta", "xlm-roberta", "mpnet") else 0
-        if length and length > most:
-            raise ValueError(f"--length is {length}, but the model has {most} positions")
-        inputs["input_ids"] = torch.randint(
-            text.vocab_size, (setting.batch, length or min(most, _USUAL_LENGTH))
-        )
-    elif length:
-        raise ValueError("--length is for a model that reads text")
-    if isinstance(side := getattr(vision, "image_size", None), int):
-        inputs["pixel_values"] = torch.randn(
-            setting.batch, vision.num_channels, side, side, dtype=setting.dtype
-        )
-    if not inputs:
-        raise ValueError(f"a {config.model_type} model reads neither text nor square pictures")
-    return inputs
+def _our_ways(original: Answers, setting: Setting) -> dict[str, Answers]:
+    """Each has weights of its own, so that none slows another. No answer depends on a padded position."""
+    options: dict[str, dict[str, Any]] = {"frozen": {}}
+    if setting.dtype == torch.float32:
+        options["frozen, bfloat16"] = {"precision": "bfloat16"}
+    if setting.device == "cpu":
+        options["frozen, int8"] = {"precision": "int8"}
+    else:
+        options["frozen, CUDA graphs"] = {"cuda_graphs": True}
+    size = sum(weight.nbytes for weight in original.parameters())
+    check_memory("a copy of the model for each way to run it", (len(options) + 2) * size, "the model's size")
+    ways = {name: copy.deepcopy(original) for name in ("fused", *options)}
+    for name, way in ways.items():
+        vitfast.fuse(way.model, skip_padding=True)
+        if name in options:
+            vitfast.freeze(way.model, **options[name])
+    return ways
 
 
-def _answers(output: Any) -> Tensor:
-    return torch.cat([value.float().flatten() for value in output.values() if isinstance(value, Tensor)])
+def _measure(model: Any) -> str | None:
+    kind = type(model).__name__
+    if "QuestionAnswering" in kind:
+        return None
+    has_labels = "MaskedLM" in kind or ("Classifi" in kind and model.config.num_labels > 1)
+    return "top_label" if has_labels else "neighbours"
+
+
+def _compare(
+    ways: dict[str, Way], batches: list[Batch], measure: str | None, source: str
+) -> dict[str, dict[str, float]]:
+    agreements = {name: Agreement(measure) for name in ways}
+    for batch in batches:
+        expected = None
+        for name, way in ways.items():
+            found = _rows(way(batch), batch)
+            expected = check_finite(found, source) if expected is None else expected
+            agreements[name].add(found, expected)
+    return {name: agreement.figures() for name, agreement in agreements.items()}
+
+
+def _rows(answers: Tensor, batch: Batch) -> Tensor:
+    """One for each input, or for each real token."""
+    mask = batch.get("attention_mask")
+    return answers.flatten(0, -2) if answers.dim() == 2 or mask is None else answers[mask.bool()]
+
+
+def _run(way: Way, batches: list[Batch]) -> None:
+    for batch in batches:
+        way(batch)
+
+
+def _placed(batch: Batch, setting: Setting) -> Batch:
+    return {
+        name: values.to(setting.device, setting.dtype if values.is_floating_point() else None)
+        for name, values in batch.items()
+    }

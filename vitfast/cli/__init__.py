@@ -11,6 +11,7 @@ from vitfast.cli import (
     _baselines,
     _bench,
     _classify,
+    _explain,
     _extract,
     _info,
     _oscar,
@@ -37,6 +38,7 @@ _COMMANDS = (
     _info,
     _selftest,
     _bench,
+    _explain,
 )
 
 

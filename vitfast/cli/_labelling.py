@@ -3,12 +3,11 @@
 import argparse
 import importlib
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 from vitfast.cli._options import add_precision_option, add_white_option, precision_from
+from vitfast.cli._options import quiet as _quiet
 from vitfast.cli._training import add_evaluation_options, add_training_options, settings_from
 from vitfast.io import PIXELS, TOKENS
 from vitfast.training import Run, train
@@ -119,17 +118,3 @@ def run(family: Family, action: str, args: argparse.Namespace) -> None:
         metrics = train(work(settings), settings) if action in ("pretrain", "finetune") else work(process)
     if metrics and process.rank == 0:
         print(json.dumps(metrics, indent=2))
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """transformers lists weights that we do not need, and any that we miss is an error."""
-    from transformers import logging
-
-    with ExitStack() as restore:
-        restore.callback(logging.set_verbosity, logging.get_verbosity())
-        logging.set_verbosity_error()
-        if logging.is_progress_bar_enabled():
-            restore.callback(logging.enable_progress_bar)
-            logging.disable_progress_bar()
-        yield

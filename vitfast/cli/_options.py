@@ -2,6 +2,8 @@
 
 import argparse
 import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -73,3 +75,17 @@ def _dtype(name: str) -> torch.dtype:
 def printable(text: object) -> str:
     """A file name or label, with whatever would break a line or steer a terminal spelled out."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """transformers lists weights that we do not need, and any that we miss is an error."""
+    from transformers import logging
+
+    with ExitStack() as restore:
+        restore.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        if logging.is_progress_bar_enabled():
+            restore.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield

@@ -23,7 +23,7 @@ from vitfast.labelling._pixels import (
     pixels_for,
     vision_config,
 )
-from vitfast.labelling._record import Training
+from vitfast.labelling._record import Training, read_record
 from vitfast.labelling._sentences import Sentences
 
 __all__: list[str] = []

@@ -43,13 +43,17 @@ class Tokens:
 
     def __call__(self, texts: Sequence[Sequence[str]]) -> Batch:
         """Each of `texts` is one text, or a pair."""
-        options = {"padding": True, "return_attention_mask": True, "return_tensors": "pt"}
+        has_mask = "attention_mask" in self.tokenizer.model_input_names
+        options = {"padding": "longest" if has_mask else "max_length", "return_tensors": "pt"}  # as SigLIP
         return dict(self._encode(texts, self.max_length, return_token_type_ids=self.has_segments, **options))
 
-    def count_cut(self, texts: Sequence[Sequence[str]]) -> int:
+    def warn_if_cut(self, texts: Sequence[Sequence[str]], source: object) -> None:
         parts = (texts[start : start + _COUNTED_AT_ONCE] for start in range(0, len(texts), _COUNTED_AT_ONCE))
         rows = (ids for part in parts for ids in self._encode(part, self.max_length + 1)["input_ids"])
-        return sum(len(ids) > self.max_length for ids in rows)
+        if cut := sum(len(ids) > self.max_length for ids in rows):
+            warnings.warn(
+                f"{source}: {cut:,} of {len(texts):,} rows are cut to {self.max_length} tokens", stacklevel=1
+            )
 
     def _encode(self, texts: Sequence[Sequence[str]], length: int, **options: Any) -> Any:
         columns = map(list, zip(*texts, strict=True))
@@ -104,10 +108,7 @@ class Sentences(Examples):
             self.classes, self.labels, self.spellings = column.classes, column.targets, column.spellings
         for row in self.rows:
             row.values.clear()  # only its place and its key are still needed
-        if cut := tokens.count_cut(self.texts):
-            warnings.warn(
-                f"{path}: {cut:,} of {len(self):,} rows are cut to {tokens.max_length} tokens", stacklevel=1
-            )
+        tokens.warn_if_cut(self.texts, path)
 
     def fingerprint(self) -> str:
         return fingerprint(iter(self.texts), self.labels)

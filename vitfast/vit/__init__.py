@@ -7,5 +7,6 @@ from vitfast.vit._commands import Commands
 from vitfast.vit._family import LikeViT, vit_adapter
 from vitfast.vit._keyword import ViT
 from vitfast.vit._models import ViTForImageClassification, ViTModel
+from vitfast.vit._pooled import PooledClassifier
 
 __all__ = ["ViT", "ViTConfig", "ViTForImageClassification", "ViTModel"]

@@ -29,6 +29,10 @@ class PooledClassifier(nn.Module):
         self.base, self.config = base, base.config
         self.classifier = nn.Linear(self.config.hidden_size, self.config.num_labels, dtype=base.dtype)
 
+    @staticmethod
+    def is_in(name: str) -> bool:
+        return os.path.exists(os.path.join(name, _HEAD_FILE))
+
     @classmethod
     def from_config(cls, config: Any) -> "PooledClassifier":
         return cls(AutoModel.from_config(config))
