@@ -178,8 +178,9 @@ def test_every_form_of_captions(tmp_path):
 
 def test_answers_whose_order_is_not_that_of_their_ids_are_named(tmp_path):
     (path := tmp_path / "answers.json").write_text(json.dumps({"yes": 0, "no": 1}, sort_keys=True))
-    with pytest.warns(UserWarning, match="not their ids"):
-        assert list(read_answers(path)) == ["no", "yes"]
+    with pytest.raises(ValueError, match="ids do not rise"):
+        read_answers(path)
+    assert read_answers(path, ordered=False) == {"no": 1, "yes": 0}
 
 
 def test_a_list_of_captions_in_utf_16(tmp_path):

@@ -229,12 +229,19 @@ def test_a_head_is_kept_for_the_same_answers_in_another_order(oscar, started):
         ("finetune gqa --train gqa_bal_qla_val.json", "predict gqa --data gqa_bal_qla_val.json --out out"),
         ("finetune nlvr2 --train nlvr2_val.json", "evaluate nlvr2 --data nlvr2_val.json"),
         ("pretrain --train val_corpus.yaml", "evaluate pretrain --data val_corpus.yaml"),
+        *(
+            (
+                "finetune caption --train val.yaml --max-gen-length 5",
+                f"predict caption --data val.yaml --out out {x}",
+            )
+            for x in ("", "--num-beams 1", "--constrained")
+        ),
     ],
 )
 def test_logits_that_are_not_finite_are_no_answer(oscar, train, use):
     oscar(f"{train} {FRESH}")
     weights = load_file("model/model.safetensors")
-    weights["bert.pooler.dense.weight"][0, 0] = torch.nan
+    weights["bert.encoder.layer.1.output.dense.weight"][0, 0] = torch.nan
     save_file({name: x.clone() for name, x in weights.items()}, "model/model.safetensors")
     assert "not finite" in oscar(f"{use} --model model", fails=True)
     assert not Path("out").exists()
@@ -286,7 +293,11 @@ def test_half_an_emoji_is_read_and_a_formula_stays_text(oscar):
     write_json(Path("s.json"), [sentence | {"identifier": name} for name in ("=1+1", "a\ud83d", -3)])
     oscar(f"finetune nlvr2 {FRESH} --train s.json")
     oscar("predict nlvr2 --model model --data s.json --out out.csv")
-    assert [line.split(",")[0] for line in Path("out.csv").read_text().splitlines()] == ["'=1+1", "a?", "-3"]
+    assert [line.split(",")[0] for line in Path("out.csv").read_text().splitlines()] == [
+        "'=1+1",
+        "a\ufffd",
+        "-3",
+    ]
 
 
 def test_a_yaml_of_nested_aliases_is_refused(oscar):

@@ -51,7 +51,10 @@ def test_captions(oscar, task):
     assert confidences[0] == pytest.approx(confidences[1], abs=1e-3)
 
 
-def test_a_pass_of_caption_training_never_waits(oscar, monkeypatch):
+@pytest.mark.parametrize(
+    "flags", ["--set drop_worst_after=0", "--set drop_worst_after=0 --accumulate 2", "--accumulate 2"]
+)
+def test_a_pass_of_caption_training_never_waits(oscar, monkeypatch, flags):
     step, passes = Captioning.step, []
 
     def watched(*arguments):
@@ -61,5 +64,5 @@ def test_a_pass_of_caption_training_never_waits(oscar, monkeypatch):
         return values
 
     monkeypatch.setattr(Captioning, "step", watched)
-    oscar(f"finetune caption {CAPTIONS} --device cuda --set drop_worst_after=0")
+    oscar(f"finetune caption {CAPTIONS} --device cuda {flags}")
     assert passes[1:] == [[], []]  # in the first, libraries set themselves up

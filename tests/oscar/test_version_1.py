@@ -68,3 +68,13 @@ def test_a_model_with_no_record_of_its_detector_captions():
     (expected,) = json.loads(TsvFile("out.tsv")[0][1])
     found = Captioner("captioner", "detector")("photos/0.png")
     assert found == (expected["caption"], pytest.approx(expected["conf"], abs=1e-3))
+
+
+def test_features_of_another_mode_than_oscars_checkpoints_take_are_named():
+    Path("captioner/vitfast_task.json").unlink()
+    line = f"oscar predict caption --model captioner --data features/train.yaml --out out.tsv {LENGTHS}"
+    manifest = json.loads((path := Path("features/train.extract.json")).read_text())
+    manifest["settings"]["MODEL"]["ROI_HEADS"]["NMS_FILTER"] = 2
+    path.write_text(json.dumps(manifest))
+    with pytest.warns(UserWarning, match="NMS_FILTER is 2, not 1"):
+        vitfast(line)

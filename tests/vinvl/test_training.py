@@ -291,9 +291,16 @@ def test_a_run_saves_the_settings_that_it_used_and_names_the_others(scenes, tmp_
     tree = DETECTOR | unread | {"MODEL": DETECTOR["MODEL"] | {"WEIGHT": "x.pth", "ATTRIBUTE_ON": True}}
     (path := tmp_path / "a.yaml").write_text(json.dumps(tree))
     options = "--settings", path, "--steps", 2, "--warmup", 0, "--lr", 1e-3, "--set", "TEST.IMS_PER_BATCH=2"
+    options += ("SOLVER.BASE_LR=1",)
     with pytest.warns(UserWarning) as caught:  # noqa: PT030
         assert train(scenes, tmp_path / "out", *options) == 0
-    for text in ("SOLVER.USE_LARC", "TEST.IMS_PER_BATCH", "MODEL.WEIGHT", "ATTRIBUTE_ON is False, not True"):
+    for text in (
+        "SOLVER.USE_LARC",
+        "SOLVER.BASE_LR",
+        "TEST.IMS_PER_BATCH",
+        "MODEL.WEIGHT",
+        "ATTRIBUTE_ON is False, not True",
+    ):
         assert any(text in str(warning.message) for warning in caught)
     saved = json.loads((tmp_path / "out/config.json").read_text())
     assert (

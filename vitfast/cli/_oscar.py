@@ -5,12 +5,15 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vitfast.cli._no_effect import warn_of_no_effect
 from vitfast.cli._options import add_fields_option, add_precision_option, positive, precision_from, printable
 from vitfast.cli._training import add_evaluation_options, add_training_options, settings_from
 from vitfast.io import BATCH, SHARE
+
+if TYPE_CHECKING:
+    from vitfast.oscar import Options
 
 _TASKS = {
     "vqa": ("answer questions, with soft scores", "questions, such as train2014_qla_mrcnn.json"),
@@ -154,7 +157,7 @@ def _given(args: argparse.Namespace, kind: Any) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
-def _choices(args: argparse.Namespace) -> tuple[dict[str, Any], Any]:
+def _choices(args: argparse.Namespace) -> tuple[dict[str, Any], "Options"]:
     from vitfast.oscar import Layout, Options
 
     decoding = {name: getattr(args, name) for name in _DECODING if hasattr(args, name)}

@@ -5,7 +5,7 @@ from typing import Any
 DETECTOR_DEFAULTS = "the edition of the detector's defaults"
 
 # Edition 1 took these in the place of a yaml's SOLVER, and read no key of INPUT that the detector lacks.
-FIRST_DETECTOR_DEFAULTS = {
+FIRST_DETECTOR_DEFAULTS: dict[str, dict[str, Any]] = {
     "SOLVER": {
         "BASE_LR": 0.01,
         "BIAS_LR_FACTOR": 1,

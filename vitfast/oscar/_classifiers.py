@@ -4,14 +4,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vitfast.oscar._config import required
+from vitfast.oscar._config import BertConfig, required
 from vitfast.oscar._encoder import BertImgModel
 from vitfast.oscar._losses import classification_loss
 from vitfast.oscar._pretrained import Pretrained
 
 
 class _Classifier(Pretrained):
-    def __init__(self, config: Any, choices: int, outputs: int, inner_norm: bool = False) -> None:
+    def __init__(self, config: BertConfig, choices: int, outputs: int, inner_norm: bool = False) -> None:
         super().__init__(config)
         self.num_labels = config.num_labels
         self.loss_type = getattr(config, "loss_type", None)
@@ -67,7 +67,7 @@ class ImageBertForSequenceClassification(_Classifier):
         config: a `BertConfig`. `num_labels`, `classifier` and `loss_type` describe the head.
     """
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: BertConfig) -> None:
         super().__init__(config, 1, config.num_labels)
 
     def _loss_kind(self) -> str:
@@ -93,7 +93,7 @@ class ImageBertForMultipleChoice(_MultipleChoice):
         config: a `BertConfig`. `num_choice`, `num_labels`, `classifier` and `loss_type` describe the head.
     """
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: BertConfig) -> None:
         choices = required(config, "num_choice", "the sequences of one example")
         super().__init__(config, choices, config.num_labels, getattr(config, "use_img_layernorm", False))
 
@@ -114,11 +114,11 @@ class OscarForMultipleChoice(_MultipleChoice):
         config: a `BertConfig`. `classifier` and `loss_type` describe the head.
     """
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: BertConfig) -> None:
         super().__init__(config, 1, 2 if hasattr(config, "classifier") else config.num_labels)
 
 
-def _head(config: Any, inputs: int, outputs: int, inner_norm: bool) -> nn.Module:
+def _head(config: BertConfig, inputs: int, outputs: int, inner_norm: bool) -> nn.Module:
     kind = getattr(config, "classifier", "linear")
     if kind == "linear":
         return nn.Linear(inputs, outputs)

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from transformers.models.bert.modeling_bert import BertPredictionHeadTransform
 
 from vitfast.nn import picked, project
+from vitfast.oscar._config import BertConfig
 from vitfast.oscar._decoding.generate import Generation
 from vitfast.oscar._encoder import BertImgModel, layer_config
 from vitfast.oscar._losses import IGNORED, CaptionLoss, caption_loss, token_loss, widened
@@ -16,7 +17,7 @@ from vitfast.oscar._pretrained import Pretrained
 
 
 class TokenHead(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: BertConfig) -> None:
         super().__init__()
         self.transform = BertPredictionHeadTransform(layer_config(config))
         self.decoder = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
@@ -27,7 +28,7 @@ class TokenHead(nn.Module):
 
 
 class Heads(nn.Module):
-    def __init__(self, config: Any, contrast_classes: int = 0) -> None:
+    def __init__(self, config: BertConfig, contrast_classes: int = 0) -> None:
         super().__init__()
         self.predictions = TokenHead(config)
         if contrast_classes:
@@ -39,7 +40,7 @@ class Heads(nn.Module):
 
 
 class _LanguageModel(Pretrained):
-    def __init__(self, config: Any, contrast_classes: int = 0) -> None:
+    def __init__(self, config: BertConfig, contrast_classes: int = 0) -> None:
         super().__init__(config)
         self.bert = BertImgModel(config)
         self.cls = Heads(config, contrast_classes).apply(self.init_weights)
@@ -60,7 +61,7 @@ class BertImgForPreTraining(_LanguageModel):
 
     _may_change_shape = ("cls.seq_relationship.",)
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: BertConfig) -> None:
         super().__init__(config, getattr(config, "num_contrast_classes", 2))
 
     def forward(
@@ -113,7 +114,7 @@ class BertForImageCaptioning(Generation, _LanguageModel):
             `drop_worst_after` shape its training.
     """
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: BertConfig) -> None:
         super().__init__(config)
         self.loss = CaptionLoss(config)
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from vitfast.oscar._classifiers import ImageBertForMultipleChoice, ImageBertForSequenceClassification
-from vitfast.oscar._config import check_config
+from vitfast.oscar._config import BertConfig, check_config
 from vitfast.oscar._inputs import Layout
 from vitfast.oscar._language import BertForImageCaptioning, BertImgForPreTraining
 
@@ -19,7 +19,7 @@ class Recipe(NamedTuple):
     large: dict[str, Any]  # what a large model changes in `config` and `training`
     constant_rate: bool = False  # after the warm-up, instead of a linear decay
 
-    def sized(self, config: Any) -> "Recipe":
+    def sized(self, config: BertConfig) -> "Recipe":
         check_config(config)
         changes = self.large if config.hidden_size >= _LARGE_WIDTH else {}
         return self._replace(

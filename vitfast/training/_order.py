@@ -5,10 +5,15 @@ import hashlib
 import itertools
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+
+
+class Examples(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
 
 
 def derive_seed(*parts: object) -> int:
@@ -34,7 +39,7 @@ def shuffled(length: int, seed: int, start: int) -> Iterator[tuple[int, int]]:
 class Seeded(torch.utils.data.Dataset):
     """Indexed by (index, position). Seeds the host's generators from the position, then reads the example."""
 
-    def __init__(self, data: Any, seed: int) -> None:
+    def __init__(self, data: Examples, seed: int) -> None:
         self.data, self.seed = data, seed
 
     def __getitem__(self, key: tuple[int, int]) -> Any:

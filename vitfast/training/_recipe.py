@@ -15,7 +15,7 @@ _BLOCK, _BLOCKS = 2**16, 64
 _BOOKKEEPING = ("_name_or_path", "architectures", "dtype", "torch_dtype", "transformers_version")
 
 
-def fingerprint(*parts: Any) -> str:
+def fingerprint(*parts: object) -> str:
     """A short digest for `Task.recipe`, which does not depend on where anything is stored.
 
     Args:
@@ -44,14 +44,14 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "")
             yield f"{name} has changed" if is_digest else f"{name} was {old!s:.80}, not {new!s:.80}"
 
 
-def _pieces(part: Any) -> Iterator[Any]:
+def _pieces(part: object) -> Iterator[bytes | memoryview]:
     if isinstance(part, Iterator):
         for item in part:
             yield from _pieces(item)
     elif isinstance(part, nn.Module):
         yield from _pieces(iter(part.state_dict().values()))
     elif isinstance(part, Tensor):
-        yield part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        yield part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
     elif isinstance(part, np.ndarray):
         yield part.tobytes()
     elif isinstance(part, Path):

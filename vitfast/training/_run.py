@@ -16,12 +16,13 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from vitfast._extras import import_extra
-from vitfast.training._order import Seeded, derive_seed, shuffled
+from vitfast.training._order import Examples, Seeded, derive_seed, shuffled
 from vitfast.training._replica import Losses, Replica
 from vitfast.training._settings import Settings
 
 Collate = Callable[[list[Any]], Any]
 Batch = TypeVar("Batch")
+Item = TypeVar("Item")
 
 
 class Run:
@@ -105,7 +106,7 @@ class Run:
         for tensor, mean in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(mean.view(tensor.shape))
 
-    def gather(self, items: list[Any]) -> list[Any]:
+    def gather(self, items: list[Item]) -> list[Item]:
         """Every rank's items, in order of rank, on every rank.
 
         Args:
@@ -113,7 +114,7 @@ class Run:
         """
         return self._accelerate.utils.gather_object(items)
 
-    def batches(self, data: Any, collate: Collate, batch_size: int | None = None) -> Iterator[Any]:
+    def batches(self, data: Examples, collate: Collate, batch_size: int | None = None) -> Iterator[Any]:
         """This rank's share of endless shuffled batches, `accumulate` of them a step, from `step` on.
 
         Args:
@@ -139,11 +140,11 @@ class Run:
     @torch.no_grad()
     def map(
         self,
-        function: Callable[[Any], Iterable[Any]],
-        data: Any,
+        function: Callable[[Any], Iterable[Item]],
+        data: Examples,
         collate: Collate,
         batch_size: int | None = None,
-    ) -> list[Any]:
+    ) -> list[Item]:
         """The items that `function` makes of each batch of `data`, in order, on every rank.
 
         Ranks share out the batches, and no example is dropped or repeated.
@@ -165,7 +166,7 @@ class Run:
                 results.append((start, list(function(batch))))
         return [item for _, items in sorted(self.gather(results), key=lambda r: r[0]) for item in items]
 
-    def _load(self, data: Seeded, keys: Iterable[list[Any]], collate: Collate) -> Iterator[Any]:
+    def _load(self, data: Seeded, keys: Iterable[list[tuple[int, int]]], collate: Collate) -> Iterator[Any]:
         loader = DataLoader(
             data,
             batch_sampler=keys,

@@ -135,8 +135,10 @@ def _first_stage(
     generators: Generators = [torch.Generator().manual_seed(seed) for seed in seeds] or [None] * len(given)
     features, losses, proposals = model.backbone(batch), {}, [target.bbox[:0] for target in given]
     if not cfg.MODEL.RPN.FORCE_BOXES:
-        outputs = *model.rpn(features), torch.tensor(sizes, dtype=torch.float32, device=device)
-        proposals, losses = propose(cfg, *outputs, True), _anchor_terms(cfg, *outputs, given, generators)
+        anchors, logits, deltas = model.rpn(features)
+        limits = torch.tensor(sizes, dtype=torch.float32, device=device)
+        proposals = propose(cfg, anchors, logits, deltas, limits, True)
+        losses = _anchor_terms(cfg, anchors, logits, deltas, limits, given, generators)
     return features, losses, _sample_regions(cfg, proposals, given, generators)
 
 

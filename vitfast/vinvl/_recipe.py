@@ -51,7 +51,7 @@ class Recipe:
         torch.manual_seed(settings.seed)
         model, start = self._model(corpus.label_map, Path(settings.out or ""))
         asked, model.cfg = model.cfg, training_config(model.cfg, self._edition)
-        for message in self._overruled(asked, model.cfg):
+        for message in self._overruled(asked, model.cfg, settings):
             warnings.warn(message, stacklevel=1)
         return Detection(model, Augmented(corpus, model.cfg, white), self.solver, start, self._edition)
 
@@ -77,12 +77,14 @@ class Recipe:
         model = from_imagenet(self._backbone, self._cfg, overrides, names)
         return model, fingerprint(model.backbone)
 
-    def _overruled(self, asked: Config, used: Config) -> Iterator[str]:
+    def _overruled(self, asked: Config, used: Config, settings: Settings) -> Iterator[str]:
         """What the user set, and the run will not use."""
         read, usual = dict(_leaves(used)), dict(_leaves(make_config({})))
         for key in self._overrides:
             if key.endswith(_FROM_THE_CORPUS):
                 yield f"--set {key} does nothing, since the corpus settles it"
+            elif key in self.solver.overruled(settings):
+                yield f"--set {key} does nothing, since a flag overrules it"
             elif key not in read and not key.startswith(("SOLVER.", "INPUT.")):  # those have their own check
                 yield f"--set {key} does nothing in training"
         if not self._file:

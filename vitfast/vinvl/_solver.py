@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from vitfast.io import BATCH, COUNT, FIRST_DETECTOR_DEFAULTS, SHARE, Range, check_limits, limits_of
-from vitfast.training import Run
+from vitfast.training import Run, Settings
 from vitfast.vinvl._config import Config, make_config
 
 EDITION = 2  # of the defaults. A run keeps those that it began with
@@ -101,7 +101,20 @@ class Solver:
             "grad_clip": run.settings.clip > 0,
         }
         values["steps"] = tuple(self.drops(run.steps))
-        return Config({key.upper(): value for key, value in values.items()})
+        unused = {
+            "momentum": self.optimizer != "sgd",
+            "warmup_method": self.warmup_factor is None,
+            "clip_max_norm": not values["grad_clip"],
+            **dict.fromkeys(("steps", "gamma"), self.lr_policy != "multistep"),
+        }
+        return Config({key.upper(): value for key, value in values.items() if not unused.get(key)})
+
+    def overruled(self, settings: Settings) -> list[str]:
+        """The keys that flags have replaced, or that this optimizer lacks."""
+        keys = [
+            _SETTINGS[name] for name, value in self.settings().items() if getattr(settings, name) != value
+        ]
+        return [f"SOLVER.{key.upper()}" for key in keys + ["momentum"] * (self.optimizer != "sgd")]
 
 
 def training_config(cfg: Config, edition: int) -> Config:
@@ -119,7 +132,9 @@ def _within(tree: Config, known: Config) -> Config:
 
 
 def _checked(section: Mapping[str, Any]) -> dict[str, Any]:
-    values = {key: int(x) if isinstance(x, float) and x.is_integer() else x for key, x in section.items()}
+    values: dict[str, Any] = {
+        key: int(x) if isinstance(x, float) and x.is_integer() else x for key, x in section.items()
+    }
     if isinstance(clipping := values.pop("CLIP_GRADIENTS", None), Mapping):  # scene_graph_benchmark's form
         values["GRAD_CLIP"] = clipping.get("ENABLED", False)
         values["CLIP_MAX_NORM"] = clipping.get("CLIP_VALUE", 1.0)

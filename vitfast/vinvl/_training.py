@@ -2,8 +2,8 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vitfast.io import DETECTOR_DEFAULTS, check_memory
 from vitfast.training import Run, Sample, Settings, Task
+from vitfast.vinvl._boxes import BoxList
 from vitfast.vinvl._coco import open_annotated
 from vitfast.vinvl._corpus import Augmented, Example
 from vitfast.vinvl._evaluation import Evaluation
@@ -22,6 +23,14 @@ from vitfast.vinvl._resnet import stage_width
 from vitfast.vinvl._solver import Solver
 
 _SHOWN_PICTURES, _SHOWN_BOXES, _SHOWN_SIDE = 4, 10, 800
+
+
+class Group(NamedTuple):
+    """Examples of one size."""
+
+    images: Sequence[Tensor]
+    targets: Sequence[BoxList]
+    seeds: Sequence[int]
 
 
 class Detection(Task):
@@ -48,7 +57,7 @@ class Detection(Task):
         super().__init__(model, data)
         self.solver, self.start, self.edition = solver, start, edition
 
-    def batches(self, run: Run) -> Iterator[Any]:
+    def batches(self, run: Run) -> Iterator[list[Group]]:
         cfg, count = self.model.cfg, run.settings.batch_size // run.ranks // run.settings.accumulate
         side = min(max(cfg.INPUT.MIN_SIZE_TRAIN), cfg.INPUT.MAX_SIZE_TRAIN)
         copies = max(2, stage_width(cfg, 1) // 16 if run.device.type == "cpu" else 0)  # in the first stage
@@ -58,18 +67,17 @@ class Detection(Task):
             warnings.warn(f"SOLVER.STEPS has {late[0]:,.0f}, but the run ends at {run.steps:,}", stacklevel=1)
         return super().batches(run)
 
-    def collate(self, examples: list[Example]) -> list[list[list[Any]]]:
-        """For each size, its pictures, their targets and their seeds."""
+    def collate(self, examples: list[Example]) -> list[Group]:
         by_size = defaultdict(list)
         for example in examples:
             by_size[example.pixels.shape].append(example)
-        return [[list(part) for part in zip(*group, strict=True)] for group in by_size.values()]
+        return [Group(*zip(*group, strict=True)) for group in by_size.values()]
 
-    def losses(self, batch: list[list[list[Any]]]) -> Mapping[str, Tensor]:
+    def losses(self, batch: list[Group]) -> Mapping[str, Tensor]:
         groups = [training_losses(self.model, *group) for group in batch]
         return {name: torch.cat([group[name] for group in groups]) for name in groups[0]}
 
-    def counts(self, batch: list[list[list[Any]]]) -> Mapping[str, int]:
+    def counts(self, batch: list[Group]) -> Mapping[str, int]:
         return sum((Counter(term_counts(self.model, *group)) for group in batch), Counter[str]())
 
     def evaluate(self, run: Run) -> Mapping[str, float]:

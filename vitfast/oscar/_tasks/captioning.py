@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vitfast.io import write_tsv
+from vitfast.io import check_finite, write_tsv
 from vitfast.oscar._data.captions import (
     CaptionFiles,
     by_image,
@@ -95,7 +95,7 @@ class Captions(Split):
                 build = MachineBuilder(pipeline.tokenizer, pipeline.model.config.vocab_size, *self._tables)
                 batch |= build([choose_constraints(zip(*found, strict=True)) for found in boxes])
             texts, scores = pipeline.generate(batch, **self.options.decoding)
-            return list(zip(texts, scores.exp().tolist(), strict=True))
+            return list(zip(texts, check_finite(scores, self.path).exp().tolist(), strict=True))
 
         return run.map(decode, self, self.collate, batch_size)
 
@@ -131,7 +131,7 @@ class Captions(Split):
 
 class _CaptionTraining(Training):
     def samples(self, run: Run) -> Mapping[str, Sample]:
-        data = self.data if self.held_out is None else self.held_out.split
+        data = cast(Captions, self.data if self.held_out is None else self.held_out.split)
         keys = data.keys[:_SHOWN_CAPTIONS]
         captions = self.pipeline.caption([data.images.read(key) for key in keys], num_beams=1)
         return {

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import vitfast
 from vitfast.io import MODEL_FILES, load_complete, result_file, warn_unknown_fields
-from vitfast.oscar._config import CONFIG_NAME, FIELDS, BertConfig, check_config
+from vitfast.oscar._config import FIELDS, BertConfig, check_config
 from vitfast.oscar._data.source import common_source
 from vitfast.oscar._inputs import Inputs
 from vitfast.oscar._pipeline import Pipeline, model_class
@@ -25,7 +25,7 @@ from vitfast.oscar._tasks.pretraining import Pretraining, Triples, contrast_clas
 from vitfast.oscar._tasks.retrieval import Pairs
 from vitfast.oscar._tasks.split import HeldOut, Options, Purpose, Split, Training
 from vitfast.oscar._tokenizer import BertTokenizer
-from vitfast.training import Run, Settings, fingerprint, train
+from vitfast.training import Run, Settings, fingerprint, stored_recipe, train
 
 _KINDS: dict[str, tuple[type[Split], type[Training]]] = {
     "pretrain": (Triples, Pretraining),
@@ -150,14 +150,15 @@ def _warn_of_unread_fields(given: Mapping[str, object], config: BertConfig, scst
     """Those that a model reads, but not in this task."""
     task = config.finetuning_task
     captions = _KINDS[task][0] is Captions
-    unread = {
-        *(_HEAD_FIELDS if captions or task == "pretrain" else ()),
-        *(["num_choice"] * (task != "nlvr2")),
+    is_read = {
+        **dict.fromkeys((*_HEAD_FIELDS, "loss_type"), not captions and task != "pretrain"),
+        **dict.fromkeys(_CAPTION_LOSS_FIELDS, captions and not scst),
+        **dict.fromkeys(("tie_weights", "freeze_embedding"), captions),
+        "num_choice": task == "nlvr2",
+        "num_contrast_classes": task == "pretrain",
     }
-    unread |= {*(() if captions and not scst else _CAPTION_LOSS_FIELDS)}
-    unread |= {*(() if captions else ("tie_weights", "freeze_embedding"))}
     for name in given:
-        if name in unread:
+        if not is_read.get(name, True):
             warnings.warn(f"--set {name} does nothing in this task", stacklevel=1)
         elif name == "drop_worst_after" and not config.drop_worst_ratio:
             warnings.warn(f"--set {name} does nothing while drop_worst_ratio is 0", stacklevel=1)
@@ -186,8 +187,8 @@ def _training_setup(task: str, start: Start, stored: Setup | None, data: Path, o
 
 def _ties_decoder(weights: Mapping[str, Tensor] | None, settings: Settings) -> bool:
     """Where no config says: tying would ruin a decoder of its own. A resumed run goes on as it began."""
-    if settings.resume and (begun := Path(settings.out or "", CONFIG_NAME)).exists():
-        return getattr(BertConfig(begun), "tie_weights", True)
+    if settings.resume and settings.out is not None and (begun := stored_recipe(settings.out)):
+        return begun.get("tie_weights", True)
     return weights is None or not has_own_decoder(weights)
 
 

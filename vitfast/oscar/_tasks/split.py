@@ -15,7 +15,7 @@ from vitfast.oscar._config import BertConfig
 from vitfast.oscar._data.images import Images, feature_files, label_files
 from vitfast.oscar._decoding.generate import BEAMS, LENGTH_PENALTY
 from vitfast.oscar._encoder import check_width
-from vitfast.oscar._inputs import Example, Inputs
+from vitfast.oscar._inputs import Inputs
 from vitfast.oscar._optim import AdamW
 from vitfast.oscar._pipeline import Pipeline
 from vitfast.oscar._setup import Setup
@@ -84,6 +84,9 @@ class Split:
     def __len__(self) -> int:
         raise NotImplementedError
 
+    def __getitem__(self, index: int) -> Any:
+        raise NotImplementedError
+
     def open_images(self, tags: bool, names: Sequence[str] = ()) -> Images:
         """Those of `--features` and `--labels`. `names` are the usual ones of feature files."""
         if not (tags or self.setup.layout.max_img_seq_length):
@@ -124,7 +127,7 @@ class Split:
         raise NotImplementedError
 
 
-def write_predictions(path: Path, value: Any) -> None:
+def write_predictions(path: Path, value: object) -> None:
     with path.open("w") as file:
         json.dump(value, file)
 
@@ -151,7 +154,7 @@ class Training(Task):
     def collate(self, examples: list[Any]) -> Any:
         return self.data.collate(examples)
 
-    def losses(self, batch: Example) -> Mapping[str, Tensor]:
+    def losses(self, batch: Any) -> Mapping[str, Tensor]:
         return {"loss": self.model(**batch)[0]}
 
     def evaluate(self, run: Run) -> Mapping[str, float]:
@@ -159,7 +162,7 @@ class Training(Task):
 
     def optimizer(self, settings: Settings) -> AdamW:
         params = [param for param in self.model.parameters() if param.requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [param for param in params if param.dim() > 1], "weight_decay": settings.weight_decay},
             {"params": [param for param in params if param.dim() <= 1]},
         ]
