@@ -149,3 +149,10 @@ def test_stray_files_in_a_folder_are_passed_over(tmp_path):
         find_images([tmp_path / "x.png"])
     with pytest.raises(FileNotFoundError, match="absent"):
         find_images([tmp_path / "absent"])
+
+
+def test_pictures_of_a_format_that_is_not_read_are_counted(tmp_path):
+    for name in ("a.HEIC", "b.jpg", "c.dng"):
+        (tmp_path / name).touch()
+    with pytest.warns(UserWarning, match=r"2 pictures such as .*a\.HEIC are passed over"):
+        assert find_images([tmp_path]) == [tmp_path / "b.jpg"]

@@ -81,3 +81,24 @@ def test_an_encoder_that_transformers_has_no_classifier_for(world, run, tmp_path
     assert run("vit", "evaluate", "--model", out, "--data", data) == {"accuracy": 1}
     assert run("classify", data / "red/0.png", "--model", out, "--json")[0]["labels"][0]["label"] == "red"
     assert not any(transformers.AutoModel.from_pretrained(out, output_loading_info=True)[1].values())
+
+
+def test_a_timm_model(world, run, tmp_path):
+    sizes = {"depth": 1, "embed_dim": 32, "num_heads": 2, "img_size": 12, "patch_size": 4}
+    preparation = {
+        "input_size": [3, 12, 12],
+        "mean": [0.4] * 3,
+        "std": [0.3] * 3,
+        "crop_pct": 0.8,
+        "interpolation": "bicubic",
+    }
+    config = transformers.TimmWrapperConfig(
+        architecture="vit_tiny_patch16_224", model_args=sizes, pretrained_cfg=preparation
+    )
+    transformers.TimmWrapperForImageClassification(config).save_pretrained(tmp_path / "base")
+    data, out = world / "held-out", tmp_path / "out"
+    run("vit", "finetune", "--model", tmp_path / "base", "--train", data, "--out", out, *STEP)
+    found = run("classify", data / "red/0.png", "--model", out, "--json")[0]["labels"]
+    expected = transformers.pipeline("image-classification", str(out), device="cpu")(str(data / "red/0.png"))
+    assert found == [x | {"score": pytest.approx(x["score"], abs=1e-5)} for x in expected]
+    assert sorted(x["label"] for x in found) == ["blue", "green", "red"]

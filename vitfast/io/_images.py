@@ -1,6 +1,7 @@
 """Finding and opening users' pictures."""
 
 import os
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,7 @@ _SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg"),
     *(".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
 }
+_UNREAD_SUFFIXES = {".heic", ".heif", ".jxl", ".jp2", ".dcm", ".dng", ".arw", ".cr2", ".cr3", ".nef"}
 _TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -51,7 +53,15 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
 
 
 def pictures_in(folder: str | os.PathLike[str]) -> list[str]:
-    return files_in(folder, _SUFFIXES)
+    found: dict[bool, list[str]] = {True: [], False: []}
+    for path in files_in(folder, _SUFFIXES | _UNREAD_SUFFIXES):
+        found[os.path.splitext(path)[1].lower() in _SUFFIXES].append(path)
+    if unread := found[False]:
+        warnings.warn(
+            f"{len(unread):,} pictures such as {unread[0]} are passed over: convert them to JPEG or PNG",
+            stacklevel=2,
+        )
+    return found[True]
 
 
 def is_picture(path: Path) -> bool:

@@ -93,6 +93,8 @@ def blank(auto: Any, config: Any) -> Any:
 def _set_classes(config: Any, classes: Sequence[str]) -> None:
     config.id2label = dict(enumerate(classes))
     config.label2id = {name: index for index, name in enumerate(classes)}
+    for timms_own in ("label_names", "num_classes"):  # which would be saved in their place
+        vars(config).pop(timms_own, None)
 
 
 def _output_names(auto: Any, config: Any) -> list[str]:

@@ -43,14 +43,14 @@ class Pixels:
         return {name: values[0] for name, values in found.items()}
 
     def of_part(self, image: Image.Image, box: Box, mirrored: bool) -> Batch:
-        """The whole of `box`, which is not cropped again."""
-        if self.size is None:
-            image = image.crop(box)
-        else:
-            resample = Image.Resampling(getattr(self.processor, "resample", Image.Resampling.BILINEAR))
+        """The whole of `box`, unless the processor cannot be told not to crop again, as timm's."""
+        options = {}
+        if self.size and hasattr(self.processor, "do_resize"):
+            resample, options = self.processor.resample, {"do_resize": False, "do_center_crop": False}
             image = image.convert(_MODES[self.channels]).resize(self.size, resample, box)
-        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else image
-        return self(image, do_center_crop=False, do_resize=False) if self.size else self(image)
+        else:
+            image = image.crop(box)
+        return self(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else image, **options)
 
     def at_side(self, side: int) -> "Pixels":
         """For squares of this side. A crop keeps its share of the picture."""
