@@ -1,7 +1,7 @@
 """The batches that a user's model is raced on: the user's own texts or pictures, or random ones."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -41,7 +41,9 @@ def evenly(items: Sequence[Item], most: int) -> list[Item]:
     return [items[index * len(items) // count] for index in range(count)]
 
 
-def _pictures(model: Any, name: str, path: str, sample: Sample) -> tuple[Sequence[Any], Any]:
+def _pictures(
+    model: Any, name: str, path: str, sample: Sample
+) -> tuple[Sequence[Any], Callable[[list[Any]], Batch]]:
     if hasattr(labelling.vision_config(model.config), "vocab_size") and not hasattr(
         model.config, "patch_size"
     ):
@@ -53,7 +55,9 @@ def _pictures(model: Any, name: str, path: str, sample: Sample) -> tuple[Sequenc
     return range(len(data)), lambda indices: data.collate([data[index] for index in indices])
 
 
-def _texts(model: Any, name: str, path: str, sample: Sample) -> tuple[Sequence[Any], Any]:
+def _texts(
+    model: Any, name: str, path: str, sample: Sample
+) -> tuple[Sequence[Any], Callable[[list[Any]], Batch]]:
     if not hasattr(model.config.get_text_config(), "vocab_size"):
         raise ValueError(f"{path}: this model needs a folder of pictures")
     how = labelling.read_record(name).get(TEXT_HEAD, Training())

@@ -77,7 +77,7 @@ class Answers(nn.Module):
         return getattr(self.model, "pooler", None) is not None
 
     def _of_towers(self, inputs: dict[str, Tensor]) -> Tensor:
-        text = {name: inputs[name] for name in ("input_ids", "attention_mask") if name in inputs}
+        text = {name: values for name, values in inputs.items() if name in ("input_ids", "attention_mask")}
         picture = {name: values for name, values in inputs.items() if name not in text}
         towers = (self.model.get_text_features, text), (self.model.get_image_features, picture)
         return torch.cat([tower(**own).pooler_output for tower, own in towers if own], dim=1)

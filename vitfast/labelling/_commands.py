@@ -138,11 +138,10 @@ class Commands:
     ) -> ImageFolder | Sentences:
         if not os.path.isdir(path):
             return self._sentences(path, head, classes=classes)
-        options = self._picture_options(head) | {
-            "training": training,
-            "augment": training and self.args.augment,
-        }
-        return ImageFolder(path, classes=classes, **options)
+        augment = training and self.args.augment
+        return ImageFolder(
+            path, classes=classes, training=training, augment=augment, **self._picture_options(head)
+        )
 
     def _picture_options(self, head: str) -> dict[str, Any]:
         return {"pixels": self.labeller.pixels, "white": self.args.white or self.training_of(head).white}

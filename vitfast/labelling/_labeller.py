@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from vitfast.io import check_finite
 from vitfast.labelling._examples import Batch
@@ -41,11 +42,13 @@ class HeldOut(NamedTuple):
 class Labeller:
     """It reads text if it has a tokenizer, and pictures if it has `pixels`."""
 
-    def __init__(self, model: Any, tokenizer: Any = None, pixels: Pixels | None = None) -> None:
+    def __init__(
+        self, model: Any, tokenizer: PreTrainedTokenizerBase | None = None, pixels: Pixels | None = None
+    ) -> None:
         self.model, self.tokenizer, self.pixels = model, tokenizer, pixels
         self.record: Record = {}
 
-    def classes_in(self, config: Any, head: str) -> list[str] | None:
+    def classes_in(self, config: PreTrainedConfig, head: str) -> list[str] | None:
         raise NotImplementedError
 
     def classes(self, head: str) -> list[str] | None:
@@ -58,7 +61,7 @@ class Labeller:
     def name_classes(self, head: str, classes: Sequence[str]) -> None:
         raise NotImplementedError
 
-    def output_layers(self, head: str) -> list[nn.Module]:
+    def output_layers(self, head: str) -> Sequence[nn.Module]:
         raise NotImplementedError
 
     def logits(self, inputs: Batch, head: str) -> Tensor:
@@ -116,7 +119,7 @@ class Labeller:
         return config_recipe(self.model.config) | {"the vocabulary": vocabulary}
 
     def save(self, folder: Path) -> None:
-        for part in (self.model, self.tokenizer, self.pixels and self.pixels.processor):
+        for part in (self.model, self.tokenizer, self.pixels.processor if self.pixels else None):
             if part is not None:
                 part.save_pretrained(folder)
         write_record(folder, self.record)

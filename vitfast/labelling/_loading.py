@@ -1,16 +1,16 @@
 """What lies beside a model's weights: its config, its tokenizer and its length."""
 
 import os
-from typing import Any
 
 import transformers
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from vitfast.io import TOKENS, check_model_size, check_source, loading
 from vitfast.labelling._sentences import Tokens
 
 
-def load_config(name: str | os.PathLike[str], model_type: str | None = None) -> Any:
+def load_config(name: str | os.PathLike[str], model_type: str | None = None) -> PreTrainedConfig:
     check_source(name)
     with loading(name, "config"):
         fields = transformers.PreTrainedConfig.get_config_dict(name)[0]
@@ -25,7 +25,7 @@ def load_config(name: str | os.PathLike[str], model_type: str | None = None) -> 
     return config
 
 
-def load_tokenizer(name: str, config: Any) -> Any:
+def load_tokenizer(name: str, config: PreTrainedConfig) -> PreTrainedTokenizerBase:
     if (tokenizer := tokenizer_of(name)) is None:
         raise ValueError(f"{name} has no tokenizer: save one beside the model")
     if len(tokenizer) > (known := config.get_text_config().vocab_size):
@@ -33,14 +33,14 @@ def load_tokenizer(name: str, config: Any) -> Any:
     return tokenizer
 
 
-def tokenizer_of(name: str) -> Any:
+def tokenizer_of(name: str) -> PreTrainedTokenizerBase | None:
     with loading(name, "tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     # Where there are no files, transformers makes one of the special tokens alone.
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_tokens) else None
 
 
-def positions_in(model: nn.Module) -> int:
+def positions_in(model: PreTrainedModel) -> int:
     """The most tokens in a text. RoBERTa and its relatives number theirs from after the padding's index."""
     for name, table in model.named_modules():
         if (
@@ -49,17 +49,18 @@ def positions_in(model: nn.Module) -> int:
             and table.padding_idx is not None
         ):
             return table.num_embeddings - table.padding_idx - 1
-    config: Any = model.config
-    return min(getattr(config.get_text_config(), "max_position_embeddings", TOKENS.most), int(TOKENS.most))
+    return int(
+        min(getattr(model.config.get_text_config(), "max_position_embeddings", TOKENS.most), TOKENS.most)
+    )
 
 
-def check_length(length: int, model: nn.Module, owner: str, flag: str = "--max-length") -> int:
+def check_length(length: int, model: PreTrainedModel, owner: str, flag: str = "--max-length") -> int:
     if length > (most := positions_in(model)):
         raise ValueError(f"{flag} is {length}, but {owner} has {most} positions")
     return length
 
 
-def tokens_for(model: nn.Module, tokenizer: Any, length: int | None) -> Tokens:
+def tokens_for(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, length: int | None) -> Tokens:
     """By default, texts are as long as the model and its tokenizer say that they may be."""
     length = length or min(positions_in(model), int(tokenizer.model_max_length))
     has_segments = getattr(model.config, "type_vocab_size", 0) > 1

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 import vitfast
 from vitfast.io import load_partly, loading
@@ -26,7 +27,12 @@ class OneHead(Labeller):
     """
 
     def __init__(
-        self, auto: Any, model: Any, is_trained: bool, tokenizer: Any = None, pixels: Pixels | None = None
+        self,
+        auto: Any,
+        model: Any,
+        is_trained: bool,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        pixels: Pixels | None = None,
     ) -> None:
         self._auto, self._is_trained = auto, is_trained
         self._options = (
@@ -35,7 +41,7 @@ class OneHead(Labeller):
         self._outputs = _output_names(auto, model.config)
         super().__init__(vitfast.fuse(model), tokenizer, pixels)
 
-    def classes_in(self, config: Any, head: str) -> list[str]:
+    def classes_in(self, config: PreTrainedConfig, head: str) -> list[str]:
         return [config.id2label[index] for index in range(config.num_labels)]
 
     def classes(self, head: str) -> list[str] | None:
@@ -66,7 +72,9 @@ class OneHead(Labeller):
         return self.model(**inputs, **self._options).logits
 
 
-def load_classifier(auto: Any, name: str, config: Any, to_train: bool, **options: Any) -> tuple[Any, bool]:
+def load_classifier(
+    auto: Any, name: str, config: PreTrainedConfig, to_train: bool, **options: Any
+) -> tuple[Any, bool]:
     """The model, and whether its head is trained for `auto`'s task. For inference, it must be."""
     task, saved_as = auto.__name__.partition("AutoModel")[2], config.architectures or []
     with loading(name, "config"):
@@ -80,24 +88,24 @@ def load_classifier(auto: Any, name: str, config: Any, to_train: bool, **options
     return model, is_for_task and not missing
 
 
-def gives_one_answer(config: Any) -> bool:
+def gives_one_answer(config: PreTrainedConfig) -> bool:
     return config.num_labels == 1 or config.problem_type in _ONE_ANSWER
 
 
-def blank(auto: Any, config: Any) -> Any:
+def blank(auto: Any, config: PreTrainedConfig) -> Any:
     """The model's modules, with no memory behind their weights."""
     with torch.device("meta"):
         return auto.from_config(copy.deepcopy(config))
 
 
-def _set_classes(config: Any, classes: Sequence[str]) -> None:
+def _set_classes(config: PreTrainedConfig, classes: Sequence[str]) -> None:
     config.id2label = dict(enumerate(classes))
     config.label2id = {name: index for index, name in enumerate(classes)}
     for timms_own in ("label_names", "num_classes"):  # which would be saved in their place
         vars(config).pop(timms_own, None)
 
 
-def _output_names(auto: Any, config: Any) -> list[str]:
+def _output_names(auto: Any, config: PreTrainedConfig) -> list[str]:
     """The layers whose width is the number of classes."""
     widths = []
     for classes in ("ab", "abc"):

@@ -9,6 +9,7 @@ import numpy as np
 import transformers
 from PIL import Image
 from torch import nn
+from transformers import PreTrainedConfig
 
 from vitfast.io import PIXELS, Range, check_limits, loading
 from vitfast.labelling._examples import Batch
@@ -88,7 +89,7 @@ def pixels_for(model: nn.Module, name: str, side: int | None = None) -> Pixels:
     return pixels.at_side(side) if side else pixels
 
 
-def vision_config(config: Any) -> Any:
+def vision_config(config: PreTrainedConfig) -> Any:
     return getattr(config, "vision_config", config)
 
 
@@ -122,7 +123,7 @@ def normalisation_of(name: str) -> tuple[Any, Any]:
     return (np.array(mean) / white).tolist(), (np.array(std) / white).tolist()
 
 
-def image_processor(config: Any) -> Any:
+def image_processor(config: PreTrainedConfig) -> Any:
     """ViT's own: the whole picture, between -1 and 1."""
     halves, size = [0.5] * config.num_channels, {"height": config.image_size, "width": config.image_size}
     return transformers.ViTImageProcessorPil(size=size, image_mean=halves, image_std=halves)

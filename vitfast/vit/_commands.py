@@ -5,7 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import MODEL_FOR_MASKED_IMAGE_MODELING_MAPPING, AutoModelForMaskedImageModeling
+from transformers import (
+    MODEL_FOR_MASKED_IMAGE_MODELING_MAPPING,
+    AutoModelForMaskedImageModeling,
+    PreTrainedConfig,
+)
 
 import vitfast
 from vitfast import labelling
@@ -61,7 +65,7 @@ class Commands(labelling.Commands):
         options = {name: getattr(args, name) for name in ("mask_rate", "augment", "white")}
         return Labelling(restorer, IMAGE_HEAD, data, held_out, options)
 
-    def _config(self) -> Any:
+    def _config(self) -> PreTrainedConfig:
         config = labelling.load_config(self.args.model)
         if hasattr(config, "encoder_stride"):
             config.encoder_stride = config.patch_size  # the decoder then gives each patch its pixels
@@ -74,7 +78,7 @@ class Commands(labelling.Commands):
                 vision_config(config).image_size = side
         return config
 
-    def _new(self, kind: Any, config: Any) -> Any:
+    def _new(self, kind: Any, config: PreTrainedConfig) -> Any:
         with loading(self.args.model, "config"):
             return kind.from_config(config).float()
 
@@ -98,7 +102,7 @@ class Commands(labelling.Commands):
 
 
 class MaskedPictures(Pictures):
-    def __init__(self, rate: float, config: Any, *args: Any, **options: Any) -> None:
+    def __init__(self, rate: float, config: PreTrainedConfig, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         if not rate:
             raise ValueError("--mask-rate must be above 0")

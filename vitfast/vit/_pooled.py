@@ -11,6 +11,7 @@ from transformers import (
     MODEL_MAPPING,
     AutoModel,
     AutoModelForImageClassification,
+    PreTrainedConfig,
 )
 from transformers.modeling_outputs import ImageClassifierOutput
 from transformers.utils import cached_file
@@ -34,7 +35,7 @@ class PooledClassifier(nn.Module):
         return os.path.exists(os.path.join(name, _HEAD_FILE))
 
     @classmethod
-    def from_config(cls, config: Any) -> "PooledClassifier":
+    def from_config(cls, config: PreTrainedConfig) -> "PooledClassifier":
         return cls(AutoModel.from_config(config))
 
     @classmethod
@@ -56,7 +57,7 @@ class PooledClassifier(nn.Module):
         return ImageClassifierOutput(logits=self.classifier(self.base(**inputs).pooler_output))
 
 
-def classifier_kind(name: str, config: Any) -> Any:
+def classifier_kind(name: str, config: PreTrainedConfig) -> Any:
     """What makes a classifier of pictures from this config."""
     if type(config) in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
         return AutoModelForImageClassification

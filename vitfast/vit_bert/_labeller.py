@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from vitfast.io import check_finite
 from vitfast.labelling import Batch, HeldOut, Labeller
@@ -18,7 +19,7 @@ NEXT_SENTENCE = "next_sentence"
 
 
 class NamedHeads(Labeller):
-    def classes_in(self, config: Any, head: str) -> list[str] | None:
+    def classes_in(self, config: PreTrainedConfig, head: str) -> list[str] | None:
         return config.heads.get(head)
 
     def add_head(self, head: str, classes: Sequence[str]) -> None:
@@ -27,7 +28,7 @@ class NamedHeads(Labeller):
     def name_classes(self, head: str, classes: Sequence[str]) -> None:
         self.model.config.heads = {**self.model.config.heads, head: list(classes)}
 
-    def output_layers(self, head: str) -> list[nn.Module]:
+    def output_layers(self, head: str) -> Sequence[nn.Module]:
         return [layer for layer in self.model.heads[head].modules() if isinstance(layer, nn.Linear)][-1:]
 
     def logits(self, inputs: Batch, head: str) -> Tensor:
