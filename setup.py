@@ -26,7 +26,6 @@ AVX2 = "-mavx2 -mfma -mbmi2 -mpopcnt"
 # Clang knows only the second of these options, and GCC passes over the third.
 QUIET = "-Wno-maybe-uninitialized -Wno-uninitialized -Wno-unknown-warning-option"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl {QUIET}"
-AVX512_BF16 = f"{AVX512} -mavx512bf16"
 
 # The test suite's build: sanitizers on, and the AVX-512 kernels lowered to AVX2 so that they run anywhere.
 CHECKED = os.environ.get("VITFAST_CHECKED_BUILD") == "1"
@@ -126,7 +125,8 @@ def instruction_sets() -> dict[str, str]:
     if platform.machine() == "x86_64":
         sets["avx2"] = f"-DVITFAST_LANES=8 {AVX2}"
         sets["avx512"] = f"-DVITFAST_LANES=16 {AVX2 if CHECKED else AVX512}"
-        sets["avx512_bf16"] = f"-DVITFAST_LANES=16 {AVX2 if CHECKED else AVX512_BF16}"
+    elif platform.machine() == "aarch64":
+        sets["neon"] = "-DVITFAST_LANES=4 -DVITFAST_NEON"
     return sets
 
 

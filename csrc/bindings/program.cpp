@@ -107,8 +107,8 @@ void check_batch(const Encoder& encoder, Batch& batch) {
 void bind_program(py::module_& module) {
   // These borrow their tensors, and Python sees that they have not moved.
   py::class_<Dense>(module, "Dense")
-      .def(py::init([](View weight, View scales, View offsets, View bias, View factor, int64_t features) {
-        return Dense{{weight, scales, offsets}, bias, factor, features};
+      .def(py::init([](View weight, View scales, View offsets, bool is_paired, View bias, View factor, int64_t features) {
+        return Dense{{weight, scales, offsets, is_paired}, bias, factor, features};
       }));
   py::class_<Norm>(module, "Norm").def(py::init<View, View, float>());
   using MaybeNorm = std::optional<Norm>;

@@ -1,6 +1,7 @@
 """The dense product: plain and packed weights, at each instruction set."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import vitfast
+from tests.support import amx
 from tests.support.targets import CPU_TARGETS, DTYPES
 from vitfast import _C, ops
 from vitfast.ops._accuracy import check_against_reference
@@ -19,12 +21,10 @@ from vitfast.ops._linear.reference import ACTIVATIONS
 each_precision = pytest.mark.parametrize("precision", ops.PRECISIONS)
 
 
-@pytest.fixture(params=CPU_TARGETS)
-def cpu(request, fences, monkeypatch):
-    monkeypatch.setattr(table, "_HAS_AMX", False)
+@pytest.fixture(params=[*CPU_TARGETS, *amx.TARGETS])
+def cpu(request, fences):
     with request.param.active():
         yield request.param
-    _C.allow_vnni(True)
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def with_gradients(function, inputs):
 
 
 # One of everything; whole tiles; tails on each side; several blocks of the depth; several panels of rows.
-SIZES = [(1, 1, 1), (8, 32, 48), (13, 45, 50), (3, 531, 100), (410, 18, 7)]
+SIZES = [(1, 1, 1), (8, 32, 48), (13, 45, 50), (3, 531, 100), (1030, 18, 7)]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -72,7 +72,7 @@ def test_a_plain_weight_and_its_gradients(cpu, dtype):
 
 @each_precision
 def test_a_packed_weight(cpu, precision):
-    for sizes in [*SIZES, (9, 1100, 49)]:
+    for sizes in [*SIZES, (9, 1100, 49), (67, 801, 90)]:
         check_against_reference(ops.linear, **packed_operands(*sizes, precision), activation="gelu")
 
 
@@ -86,6 +86,10 @@ def test_an_activation_and_its_derivative_at_every_size_of_value(cpu, activation
     slopes = torch.autograd.grad(found.sum() + expected.sum(), [bias, exact])
     torch.testing.assert_close(slopes[0], slopes[1].float(), atol=2e-6, rtol=0)
     assert ops.linear(torch.full((1, 1), math.nan), torch.ones(1, 1), activation=activation).isnan()
+    huge = torch.tensor([math.inf, 3e38], requires_grad=True)
+    found = ops.linear(torch.zeros(1, 1), torch.zeros(2, 1), huge, activation=activation)[0]
+    assert torch.equal(found, huge)
+    assert torch.autograd.grad(found.sum(), huge)[0].tolist() == [1, 1]
 
 
 @given(data=st.data())
@@ -120,10 +124,21 @@ def test_a_rows_bits_depend_neither_on_other_rows_nor_on_threads(cpu, precision,
         torch.testing.assert_close(ops.linear(x, weight)[:9], alone, atol=0, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("vnni", [False, True])
-def test_int8_has_the_references_bits_even_at_the_largest_sums(cpu, vnni):
-    _C.allow_vnni(vnni)
-    x, weight = torch.randn(11, 2048), torch.randn(50, 2048)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_rows_nan_reaches_no_other_through_a_plain_weight(cpu, dtype):
+    x, weight = torch.randn(40, 45).to(dtype), torch.randn(50, 45).to(dtype)
+    clean = ops.linear(x, weight)
+    x[::2] = math.nan
+    assert torch.equal(ops.linear(x, weight)[1::2], clean[1::2])
+
+
+@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.parametrize("features", [0, 2**32 - 1], ids=["no features", "all features"])
+def test_int8_has_the_references_bits_even_at_the_largest_sums(cpu, features, paired, monkeypatch):
+    _C.use_features(features)
+    monkeypatch.setattr("vitfast.ops._linear.packed.wants_paired_weights", lambda: paired)
+    x, weight = torch.randn(75, 2048), torch.randn(50, 2048)
+    x[2::2, 77] = 3000  # coarse rows, more than fill a tile
     for rows in (x, weight):  # a run of one value is rotated into 32 of the same size
         rows[:2] = 0
         rows[0, ::32], rows[1, ::32] = 1, -1
@@ -131,7 +146,14 @@ def test_int8_has_the_references_bits_even_at_the_largest_sums(cpu, vnni):
     with vitfast.backend("reference"):
         expected = ops.linear(x, packed)
     torch.testing.assert_close(ops.linear(x, packed), expected, atol=0, rtol=0)
-    assert expected[0, :2].tolist() == pytest.approx([64, -64])
+    assert expected[0, :2].tolist() == pytest.approx([64, -64], rel=0.01 if paired else None)
+
+
+def test_a_huge_value_leaves_the_rest_of_its_int8_row_precise(cpu):
+    x, weight = torch.randn(9, 1152), torch.randn(96, 1152)
+    x[4, 600], weight[:, 576:608] = 7000, 0  # the whole run, whose weights' own rounding would hide the rest
+    error = ops.linear(x, ops.PackedWeight(weight, "int8")) - x @ weight.T
+    assert (error.norm(dim=1) / (x @ weight.T).norm(dim=1)).max() < 0.04  # with one byte each, it is 1
 
 
 def test_an_outlier_channel_costs_int8_little():
@@ -251,9 +273,8 @@ def test_a_precision_that_cannot_be_had_is_an_error():
         ops.PackedWeight(torch.ones(2, 2, device="meta"), "int8")
 
 
-def test_with_amx_a_bf16_weight_is_left_to_torch(monkeypatch):
-    monkeypatch.setattr(table, "_HAS_AMX", True)
-    x, weight = torch.randn(3, 8), torch.randn(5, 8)
-    packed = ops.PackedWeight(weight, "bfloat16")
-    assert not packed.is_native
-    assert torch.equal(ops.linear(x, packed), F.linear(x.bfloat16(), weight.bfloat16()).float())
+@each_precision
+def test_a_weight_that_1267b79_pickled_gives_its_answers(cpu, precision):
+    stored = torch.load(Path(__file__).parents[1] / "data/1267b79/packed_weights.pt", weights_only=False)
+    weight, answer = stored[precision]
+    torch.testing.assert_close(ops.linear(stored["x"], weight), answer)

@@ -20,11 +20,6 @@ from vitfast import ops
 from vitfast.ops._linear import table
 
 
-@pytest.fixture(autouse=True)
-def without_amx(monkeypatch):
-    monkeypatch.setattr(table, "_HAS_AMX", False)
-
-
 @pytest.fixture(params=CPU_TARGETS)
 def cpu(request, fences):
     with request.param.active():

@@ -3,7 +3,6 @@
 import argparse
 import platform
 from importlib import metadata
-from typing import Any
 
 import torch
 
@@ -11,7 +10,7 @@ from vitfast import __version__
 from vitfast.ops import KERNELS, explain, extension
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     commands.add_parser("info", help="show the build, the hardware and each op's back end").set_defaults(
         run=run
     )
@@ -53,5 +52,7 @@ def _build() -> dict[str, str]:
     return {
         "CPU kernels": f"built by GCC {native.compiler}; {torch.get_num_threads()} threads",
         "instruction set": f"{native.instruction_set()} (this processor runs {available})",
+        **{f"{precision} unit": unit for precision, unit in native.units().items()},
+        **({"AMX": f"not used, because {problem}"} if (problem := native.amx_problem()) else {}),
         "CUDA kernels": ", ".join(native.cuda_architectures) or "not built: they need nvcc when installing",
     }

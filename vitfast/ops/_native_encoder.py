@@ -173,7 +173,7 @@ class NativeEncoder:
             raise ValueError(f"{name} must have shape {(features, depth)}, not {tuple(weight.shape)}")
         if not _is_native(weight) or _operand(weight).values.dtype != self._dtype:
             raise ValueError(f"{name} must be a weight for the CPU's kernel, in the other weights' precision")
-        operand = map(self._borrow, _operand(weight))
+        operand = *map(self._borrow, _operand(weight)[:3]), _operand(weight).is_paired
         bias = self._vector(f"{name}'s bias", dense.bias, features)
         return self._native.Dense(*operand, bias, self._vector("a factor", factor, features), features)
 

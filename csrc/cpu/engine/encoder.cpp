@@ -48,7 +48,7 @@ void rotate_heads(float* values, int64_t width, int64_t head_width, const float*
 
 // The form in which the product reads its input where it lies.
 Dtype input_dtype(const Weight& weight) {
-  return weight.values.dtype == Dtype::bfloat16 && !kHasDotBf16 ? Dtype::float32 : weight.values.dtype;
+  return weight.values.dtype == Dtype::bfloat16 && !has_bf16_unit() ? Dtype::float32 : weight.values.dtype;
 }
 
 // A norm, with its weight and bias as float32 in whole vectors.
@@ -245,7 +245,7 @@ class Runner {
     const View gate =
         finish.gates ? out : View{factor.data, factor.dtype, factor ? 2 : -1, {}, {0, factor.stride[0]}};
     multiply_share({input_, dense.weight, dense.bias, finish.activation, gate, finish.adds ? out : absent,
-                    out, absent, input_scales_, input_dtype_ == Dtype::bfloat16},
+                    out, absent, input_dtype_ == Dtype::bfloat16},
                    member_, &upcoming->weight);
   }
 
@@ -275,7 +275,6 @@ class Runner {
   void set_input(Matrix values, int64_t width) {
     const bool is_int8 = input_dtype_ == Dtype::uint8;
     input_ = own_rows(values, is_int8 ? round_up(width, kRotation) : width, input_dtype_);
-    if (is_int8) input_scales_ = own_rows({buffers_.scales.data, 1}, 1, Dtype::float32);
   }
 
   View own_rows(Matrix matrix, int64_t columns, Dtype dtype) const {
@@ -284,7 +283,7 @@ class Runner {
 
   void round_row(Matrix values, int64_t row, int64_t width) {
     if (input_dtype_ == Dtype::uint8) {
-      buffers_.scales[0][row] = quantize_row(values[row], width, row_[0], buffers_.rounded[row]);
+      quantize_row(values[row], width, row_[0], buffers_.rounded[row]);
     } else if (input_dtype_ == Dtype::bfloat16) {
       Bf16Words::pair_columns(values.from(row), 1, width, buffers_.rounded.from(row));
     }
@@ -322,7 +321,7 @@ class Runner {
   std::vector<Head> heads_;
   Pass pass_{};
   Matrix stream_{};
-  View input_, input_scales_;  // of the next products: the crew's rows
+  View input_;  // of the next products: the crew's rows
   int64_t crew_ = 0;
   Share member_{};
   Range rows_{};  // the crew's

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "cpu/engine/encoder.h"
-#include "cpu/vector/matrix.h"
+#include "cpu/product/quantize.h"
 #include "cpu/engine/team.h"
 
 namespace vitfast::VITFAST_ISA {
@@ -46,7 +46,6 @@ struct Buffers {
   Matrix narrow;   // a norm's result, then attention's
   Matrix wide;     // queries, keys and values side by side, then the MLP's hidden values
   Matrix rounded;  // the next product's input, in bf16 or int8
-  Matrix scales;   // its scales, all in one row
   int64_t widest;
 
   Buffers(const Encoder& encoder, const Batch& batch, std::span<const Pass> passes) {
@@ -69,8 +68,7 @@ struct Buffers {
                   {picked, picked_rows, batch.tokens.size[1]},
                   {narrow, rows, attended},
                   {wide, rows, widest},
-                  {rounded, rows, widest / 2},
-                  {scales, 1, rows}};
+                  {rounded, rows, Int8Row::size(widest)}};
     int64_t size = 0;
     for (const auto& part : layout) size += part.rows * Scratch::padded(part.columns);
     float* memory = reserve(size);

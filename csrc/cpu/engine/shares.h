@@ -4,13 +4,10 @@
 #include <span>
 
 #include "cpu/kernels/attention.h"
-#include "cpu/product/linear.h"
+#include "cpu/product/blocked.h"
 #include "cpu/engine/team.h"
 
 namespace vitfast::VITFAST_ISA {
-
-// `upcoming` is the product that this thread takes a share of next, if it is known: same rows, same share.
-void multiply_share(const Linear& problem, Share share, const Weight* upcoming = nullptr);
 
 // Where one head of one sequence lies in q and k.
 struct Head {

@@ -1,11 +1,13 @@
-// Rounds a row to int8, bit for bit as vitfast/ops/_linear/reference.py does.
+// Rounds a row to int8, bit for bit as vitfast/ops/_linear/int8.py does.
 //
 // Each run of kRotation channels first goes through a Walsh-Hadamard transform, which spreads an outlier
 // over the run. Weights get the same one, so products are unchanged, and one scale then serves a whole row.
+//
+// A value hundreds of times the rest would still leave them a few levels. Such a *coarse* row also keeps what
+// rounding took from it, as a second row of bytes, and the product multiplies both.
 #pragma once
 
-#include "cpu/product/linear.h"
-#include "cpu/vector/matrix.h"
+#include "cpu/product/unit.h"
 
 namespace vitfast::VITFAST_ISA {
 
@@ -26,16 +28,31 @@ VITFAST_INLINE void rotate(Floats (&run)[kRunVectors]) {
   if constexpr (2 * kDistance < kRotation) rotate<2 * kDistance>(run);
 }
 
-// Writes each int8 value + 128, up to the end of the last run, and returns their scale. `spare` has room for
-// as many, and may be `values` itself.
-inline float quantize_row(const float* values, int64_t width, float* spare, float* words) {
-  auto* bytes = reinterpret_cast<uint8_t*>(words);
+constexpr float kCoarse = 4.5f;    // a row is coarse if most of its values are smaller than this, in levels
+constexpr int kRemainderBits = 7;  // a remainder's level is this much finer
+
+// The words of a rounded row: its bytes, a header, and the remainders. Each part starts on a cache line.
+struct Int8Row {
+  float* words;
+  int64_t steps;
+
+  Int8Row(float* words, int64_t width) : words(words), steps(round_up(width, 64) / 4) {}
+  static int64_t size(int64_t width) { return round_up(width, 64) / 2 + 16; }
+
+  float& scale() const { return words[steps]; }
+  float& is_coarse() const { return words[steps + 1]; }
+  float* remainders() const { return words + steps + 16; }
+};
+
+// Writes an Int8Row, up to the end of the last run. `spare` has room for as many values, and may be `values`.
+inline void quantize_row(const float* values, int64_t width, float* spare, float* words) {
+  constexpr float kSmallest = 0x1p-100f;
   const int64_t padded = round_up(width, kRotation);
   if (padded != width) {
     std::fill(std::copy_n(values, width, spare), spare + padded, 0.0f);
     values = spare;
   }
-  Ints largest = (Ints)splat(0x1p-100f);  // compared as integers, among which a NaN is the largest
+  Ints largest = (Ints)splat(kSmallest);  // compared as integers, among which a NaN is the largest
 #pragma GCC unroll 2
   for (int64_t first = 0; first < padded; first += kRotation) {
     Floats run[kRunVectors];
@@ -46,13 +63,26 @@ inline float quantize_row(const float* values, int64_t width, float* spare, floa
       largest = max(largest, (Ints)abs(run[i]));
     }
   }
+
+  const Int8Row row(words, width);
   const float size = __builtin_bit_cast(float, max_lanes(largest)), factor = 127 / size;
-  constexpr float kRounder = 0x1.8p23f + 128;  // leaves the rounded value + 128 in the lowest byte
+  constexpr float kRounder = 0x1.8p23f + kInt8Offset;  // leaves the rounded value in the lowest byte
+  const auto store_bytes = [](float* to, int64_t i, Floats levels) {
+    store(reinterpret_cast<uint8_t*>(to) + i, low_bytes((Words)(levels + kRounder)));
+  };
+  Floats small{};
 #pragma GCC unroll 4
   for (int64_t i = 0; i < padded; i += kLanes) {
-    store(bytes + i, low_bytes((Words)(load(spare + i) * factor + kRounder)));
+    const Floats levels = load(spare + i) * factor;
+    store_bytes(words, i, levels);
+    small += abs(levels) < kCoarse ? splat(1) : Floats{};
   }
-  return size / 127;
+  row.scale() = size / 127;
+  row.is_coarse() = 2 * sum_lanes(small) > padded && size > kSmallest;
+  for (int64_t i = 0; row.is_coarse() && i < padded; i += kLanes) {
+    const Floats levels = load(spare + i) * factor;
+    store_bytes(row.remainders(), i, (levels - (levels + kRounder - kRounder)) * (1 << kRemainderBits));
+  }
 }
 
 }  // namespace vitfast::VITFAST_ISA

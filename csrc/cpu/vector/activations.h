@@ -31,13 +31,17 @@ VITFAST_INLINE void gelu(Floats (&x)[kCount], Floats (&slope)[kCount]) {
 // x sigmoid(linear x + cubic x^3): SiLU, quick GELU and the tanh form of GELU.
 template <bool kWithSlope, int kCount>
 VITFAST_INLINE void sigmoid_gated(Floats (&x)[kCount], Floats (&slope)[kCount], float linear, float cubic) {
-  Floats decay[kCount];
-  VITFAST_EACH(i, kCount) decay[i] = -abs(x[i] * fma(cubic * x[i], x[i], splat(linear)));
+  Floats size[kCount], decay[kCount];
+  VITFAST_EACH(i, kCount) {
+    size[i] = min(splat(100), abs(x[i]));  // the gate is 0 or 1 by then, and no infinity meets a zero
+    decay[i] = size[i] * fma(-cubic * size[i], size[i], splat(-linear));
+  }
   exp_nonpositive(decay);
   VITFAST_EACH(i, kCount) {
     const Floats upper = 1 / (1 + decay[i]), lower = decay[i] * upper, sigmoid = x[i] < 0 ? lower : upper;
     if constexpr (kWithSlope) {
-      slope[i] = fma(upper * lower * x[i], fma(3 * cubic * x[i], x[i], splat(linear)), sigmoid);
+      const Floats steepness = fma(3 * cubic * size[i], size[i], splat(linear));
+      slope[i] = fma(upper * lower * (x[i] < 0 ? -size[i] : size[i]), steepness, sigmoid);
     }
     x[i] *= sigmoid;
   }

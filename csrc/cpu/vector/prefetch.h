@@ -1,10 +1,39 @@
-// Rows of a head lie kilobytes apart, where the processor's own prefetcher does not follow them.
+// Rows of an operand lie kilobytes apart, where the processor's own prefetcher does not follow them.
 #pragma once
+
+#include <algorithm>
 
 #include "cpu/vector/simd.h"
 #include "view.h"
 
 namespace vitfast::VITFAST_ISA {
+
+// Rows of memory that will be read next. They are fetched `pace` cache lines at a time, in step with the
+// arithmetic, which hides the wait for them.
+class Lookahead {
+ public:
+  Lookahead() = default;
+  // It ends after `turns` calls of `advance`. Sizes are in bytes.
+  Lookahead(const void* first, int64_t rows, int64_t stride, int64_t row_bytes, int64_t turns)
+      : row_(static_cast<const char*>(first)),
+        stride_(stride),
+        row_bytes_(row_bytes),
+        lines_(rows * ceil_div(row_bytes, 64)),
+        pace_(ceil_div(lines_, std::max<int64_t>(turns, 1))) {}
+
+  VITFAST_INLINE void advance() {
+    if (lines_ <= 0) return;
+    lines_ -= pace_;
+    for (int64_t i = 0; i < pace_; ++i) {
+      __builtin_prefetch(row_ + offset_, 0, 2);
+      if ((offset_ += 64) >= row_bytes_) offset_ = 0, row_ += stride_;
+    }
+  }
+
+ private:
+  const char* row_ = nullptr;
+  int64_t stride_ = 0, row_bytes_ = 0, lines_ = 0, pace_ = 0, offset_ = 0;
+};
 
 // A list of rows that will soon be touched. Products call `advance` between register
 // tiles, so the wait for memory hides behind their arithmetic.

@@ -9,6 +9,8 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(VITFAST_NEON)
+#include <arm_neon.h>
 #endif
 
 #include "isa.h"
@@ -29,7 +31,6 @@ namespace vitfast::VITFAST_ISA {
 
 constexpr Isa kIsa = Isa::VITFAST_ISA;
 constexpr int kLanes = VITFAST_LANES;
-constexpr bool kHasDotBf16 = kIsa == Isa::avx512_bf16;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
@@ -59,6 +60,8 @@ VITFAST_INLINE void store(void* to, Vector value) {
 VITFAST_INLINE Floats in_register(Floats value) {
 #if defined(VITFAST_AVX512) || defined(VITFAST_AVX2)
   asm("" : "+v"(value));
+#elif defined(VITFAST_NEON)
+  asm("" : "+w"(value));
 #endif
   return value;
 }
@@ -67,9 +70,8 @@ VITFAST_INLINE Floats in_register(Floats value) {
 VITFAST_INLINE Floats splat(float value) { return (Floats)(Words{} + __builtin_bit_cast(uint32_t, value)); }
 
 VITFAST_INLINE Ints lane_indices() {
-  return []<int... lane>(std::integer_sequence<int, lane...>) {
-    return Ints{lane...};
-  }(std::make_integer_sequence<int, kLanes>{});
+  return []<int... lane>(std::integer_sequence<int, lane...>) { return Ints{lane...}; }
+  (std::make_integer_sequence<int, kLanes>{});
 }
 
 VITFAST_INLINE Floats fma(Floats a, Floats b, Floats c) {
@@ -77,6 +79,8 @@ VITFAST_INLINE Floats fma(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(VITFAST_AVX2)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(VITFAST_NEON)
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
@@ -95,6 +99,8 @@ VITFAST_INLINE uint32_t lane_bits(Ints condition) {
   return _mm512_movepi32_mask((__m512i)condition);
 #elif defined(VITFAST_AVX2)
   return _mm256_movemask_ps((__m256)condition);
+#elif defined(VITFAST_NEON)
+  return vaddvq_u32((Words)(condition >> 31) & Words{1, 2, 4, 8});
 #else
   uint32_t bits = 0;
   for (int lane = 0; lane < kLanes; ++lane) bits |= uint32_t{condition[lane] < 0} << lane;
@@ -178,6 +184,8 @@ VITFAST_INLINE Bytes low_bytes(Words words) {
   const __m256i halves = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0C080400));
   return (Bytes)_mm_cvtsi128_si64(
       _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+#elif defined(VITFAST_NEON)
+  return (Bytes)((Words)vqtbl1q_u8((uint8x16_t)words, (uint8x16_t)vdupq_n_u32(0x0C080400)))[0];
 #else
   return __builtin_convertvector(words, Bytes);
 #endif
@@ -188,6 +196,8 @@ VITFAST_INLINE Floats from_bf16(Halves value) {
   return (Floats)((Words)_mm512_cvtepu16_epi32((__m256i)value) << 16);
 #elif defined(VITFAST_AVX2)
   return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)value) << 16);
+#elif defined(VITFAST_NEON)
+  return (Floats)vshll_n_u16(value, 16);
 #else
   return (Floats)(__builtin_convertvector(value, Words) << 16);
 #endif
@@ -213,21 +223,36 @@ VITFAST_INLINE bool has_subnormals(Floats value) {
 #endif
 }
 
-// The AVX-512 BF16 conversion, which turns a subnormal into zero. It suits `dot_bf16`, which does so too.
-VITFAST_INLINE Halves to_bf16_flushing(Floats value) {
-#ifdef __AVX512BF16__
-  return (Halves)_mm512_cvtneps_pbh(value);
+// The upper half of each lane.
+VITFAST_INLINE Halves high_halves(Floats value) {
+#ifdef VITFAST_AVX2
+  const auto low = (__m256i)((Words)value >> 16);
+  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
 #else
-  return __builtin_convertvector((Words)round_to_bf16(flush_subnormals(value)) >> 16, Halves);
+  return __builtin_convertvector((Words)value >> 16, Halves);
 #endif
+}
+
+// For the operands of a bf16 product. A subnormal may become zero, as it does in every such instruction.
+VITFAST_INLINE Halves to_bf16_flushing(Floats value) {
+#ifdef VITFAST_AVX512
+  if (uses(kAvx512Bf16)) [[likely]] {
+    Halves rounded;
+    asm volatile("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(value));  // volatile keeps it inside the `if`
+    return rounded;
+  }
+#endif
+  return high_halves(round_to_bf16(value));
 }
 
 // Rounds as torch does, subnormals included.
 VITFAST_INLINE Halves to_bf16(Floats value) {
-  if (kIsa == Isa::avx512_bf16 && !has_subnormals(value)) [[likely]] {
+#ifdef VITFAST_AVX512
+  if (!has_subnormals(value)) [[likely]] {
     return to_bf16_flushing(value);
   }
-  return __builtin_convertvector((Words)round_to_bf16(value) >> 16, Halves);
+#endif
+  return high_halves(round_to_bf16(value));
 }
 
 VITFAST_INLINE Floats from_fp16(Halves value) {
@@ -247,64 +272,42 @@ VITFAST_INLINE Halves to_fp16(Floats value) {
                                  Halves);
 }
 
-// An operand of `dot_bf16`: each word holds one bf16 from `low` and one from `high`.
+// An operand of a bf16 product: each word holds one bf16 from `low` and one from `high`.
 VITFAST_INLINE Floats interleave_bf16(Floats low, Floats high) {
-  return (Floats)(((Words)from_bf16(to_bf16_flushing(low)) >> 16) | (Words)from_bf16(to_bf16_flushing(high)));
-}
-
-// sum + the dot products of the bf16 pairs in each word of `a` and `b`. As in the instruction, the upper
-// pair is added first, and any subnormal operand or sum counts as zero.
-VITFAST_INLINE Floats dot_bf16(Floats a, Floats b, Floats sum) {
-#ifdef __AVX512BF16__
-  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
-#else
-  sum = flush_subnormals(sum);
-  for (const int shift : {0, 16}) {
-    const Floats x = (Floats)((Words)a << shift & 0xFFFF0000), y = (Floats)((Words)b << shift & 0xFFFF0000);
-    sum = flush_subnormals(fma(flush_subnormals(x), flush_subnormals(y), sum));
-  }
-  return sum;
-#endif
-}
-
-// The dot products of the int16 pairs in each word of `a` and `b`.
-VITFAST_INLINE Words dot_int16(Floats a, Floats b) {
-#if defined(VITFAST_AVX512)
-  return (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-#elif defined(VITFAST_AVX2)
-  return (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-#else
-  const auto low = [](Floats words) { return (Ints)((Words)words << 16) >> 16; };
-  return (Words)(low(a) * low(b) + ((Ints)a >> 16) * ((Ints)b >> 16));
-#endif
-}
-
-// sum + the dot products of the four unsigned bytes in each word of `a` and the signed ones in `b`, where
-// `uses_vnni`. It is in assembly so that one instruction does not need two more builds of every kernel.
-VITFAST_INLINE Words dot_int8(Floats a, Floats b, Words sum) {
-#if defined(VITFAST_AVX512)
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-#elif defined(VITFAST_AVX2) && !defined(VITFAST_EMULATED)
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-#else
-  for (const int shift : {0, 8, 16, 24}) {
-    sum += ((Words)a >> shift & 0xFF) * (Words)((Ints)((Words)b << (24 - shift)) >> 24);
+#ifdef VITFAST_AVX512
+  if (uses(kAvx512Bf16)) [[likely]] {
+    __m512i halves;  // all of `low`, then all of `high`
+    asm volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "v"(low), "v"(high));
+    return (Floats)_mm512_permutexvar_epi16((__m512i)(lane_indices() * 0x10001 + (kLanes << 16)), halves);
   }
 #endif
-  return sum;
+  return (Floats)((Words)round_to_bf16(low) >> 16 | (Words)round_to_bf16(high));
 }
 
-// Transposes kLanes x kLanes words: swaps the off-diagonal blocks of each size in turn.
+// Transposes kLanes x kLanes words: swaps the off-diagonal blocks of each size in turn. Squares of 4 x 4
+// are done by interleaving, which every processor does in one instruction.
 template <int kBlock = kLanes / 2>
 VITFAST_INLINE void transpose_lanes(Floats (&rows)[kLanes]) {
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    if (i & kBlock) continue;
-    const Floats a = rows[i], b = rows[i + kBlock];
-    rows[i] = shuffle(a, b, [](int lane) { return lane & kBlock ? kLanes + lane - kBlock : lane; });
-    rows[i + kBlock] = shuffle(a, b, [](int lane) { return lane & kBlock ? kLanes + lane : lane + kBlock; });
+  if constexpr (kBlock >= 4) {
+    VITFAST_EACH(i, kLanes) {
+      if (i & kBlock) continue;
+      const Floats a = rows[i], b = rows[i + kBlock];
+      rows[i] = shuffle(a, b, [](int lane) { return lane & kBlock ? kLanes + lane - kBlock : lane; });
+      rows[i + kBlock] =
+          shuffle(a, b, [](int lane) { return lane & kBlock ? kLanes + lane : lane + kBlock; });
+    }
+    transpose_lanes<kBlock / 2>(rows);
+  } else {
+    const auto low = [](int lane) { return lane % 2 * kLanes + lane / 4 * 4 + lane % 4 / 2; };
+    const auto high = [](int lane) { return lane % 2 * kLanes + lane / 4 * 4 + lane % 4 / 2 + 2; };
+    VITFAST_EACH(square, kLanes / 4) {
+      Floats* row = rows + 4 * square;
+      const Floats a = shuffle(row[0], row[2], low), b = shuffle(row[1], row[3], low);
+      const Floats c = shuffle(row[0], row[2], high), d = shuffle(row[1], row[3], high);
+      row[0] = shuffle(a, b, low), row[1] = shuffle(a, b, high);
+      row[2] = shuffle(c, d, low), row[3] = shuffle(c, d, high);
+    }
   }
-  if constexpr (kBlock > 1) transpose_lanes<kBlock / 2>(rows);
 }
 
 }  // namespace vitfast::VITFAST_ISA

@@ -1,7 +1,6 @@
 """A dense product with its bias, activation and residual."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +16,8 @@ from vitfast.ops._linear.table import torch_is_faster
 from vitfast.ops._signatures import per_signature
 from vitfast.ops._torch_state import transform
 
-Plan = Callable[..., Tensor]  # of x, an Operand's fields, the bias and the residual
+Fields = tuple[Tensor, Tensor | None, Tensor | None, bool]  # of an Operand
+Plan = Callable[[Tensor, Fields, Tensor | None, Tensor | None], Tensor]  # of x, weight, bias and residual
 
 
 def linear(
@@ -41,13 +41,14 @@ def linear(
         (..., out_features), in the dtype of `x` or autocast's, or in the residual's if that is wider.
     """
     if isinstance(weight, PackedWeight):
-        values, scales, offsets = weight.operand
-        plan = _plan(x, values, bias, residual, activation, *weight.shape)
-        return plan(x, values, scales, offsets, bias, residual)
-    return _plan(x, weight, bias, residual, activation, None, None)(x, weight, None, None, bias, residual)
+        plan = _plan(x, weight.operand.values, bias, residual, activation, tuple(weight.shape))
+        return plan(x, weight.operand, bias, residual)
+    return _plan(x, weight, bias, residual, activation, None)(x, (weight, None, None, False), bias, residual)
 
 
-def model_linear(x: Tensor, weight: Any, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+def model_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
+) -> Tensor:
     """`linear`, as models call it. On a GPU it is torch's own call, for which a plan would only cost time."""
     if x.is_cuda and (x.dtype == weight.dtype or torch.is_autocast_enabled("cuda")):
         product = F.linear(x, weight, bias)
@@ -57,16 +58,21 @@ def model_linear(x: Tensor, weight: Any, bias: Tensor | None = None, activation:
 
 @per_signature
 def _plan(
-    x: Tensor, weight: Tensor, bias: Any, residual: Any, activation: Any, features: Any, depth: Any
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+    packed: tuple[int, ...] | None,
 ) -> Plan:
-    """`features` and `depth` are the shape of a PackedWeight, whose values `weight` then is."""
+    """`packed` is the shape of a PackedWeight, whose values `weight` then is."""
     check_tensor("x", x)
-    if features is not None:
+    if packed is not None:
         if weight.device != x.device:
             raise ValueError(f"weight is on device {weight.device}, but x is on {x.device}")
     else:
         check_operand("weight", weight, ("out_features", "in_features"), x)
-        features, depth = weight.shape
+    features, depth = packed or weight.shape
     if x.dim() == 0 or x.shape[-1] != depth:
         raise ValueError(f"x must have shape (..., {depth}), like the weight's rows, not {tuple(x.shape)}")
     shape = (*x.shape[:-1], features)
@@ -86,19 +92,19 @@ def _plan(
     kernel = op.forward.route(x, weight, bias, residual)
     settings = activation, dtype, features, out_dtype, trains and activation is not None
 
-    def on_rows(*tensors: Any) -> Tensor:
-        return kernel(*tensors, *settings)[0]
+    def on_rows(x: Tensor, weight: Fields, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        return kernel(x, *weight, bias, residual, *settings)[0]
 
-    def on_any_shape(
-        x: Tensor, weight: Tensor, scales: Any, offsets: Any, bias: Any, residual: Any
-    ) -> Tensor:
+    def on_any_shape(x: Tensor, weight: Fields, bias: Tensor | None, residual: Tensor | None) -> Tensor:
         residual = None if residual is None else residual.reshape(-1, features)
-        return on_rows(x.reshape(-1, depth), weight, scales, offsets, bias, residual).view(shape)
+        return on_rows(x.reshape(-1, depth), weight, bias, residual).view(shape)
 
     return on_rows if len(shape) == 2 else on_any_shape
 
 
-def _takes_kernel(x: Tensor, weight: Tensor, bias: Any, residual: Any, trains: bool) -> bool:
+def _takes_kernel(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, trains: bool
+) -> bool:
     forced = requested()
     if not x.is_cpu or x.numel() == 0 or weight.numel() == 0:
         return False
@@ -119,11 +125,10 @@ def _narrower(first: torch.dtype, second: torch.dtype) -> torch.dtype:
 def _by_torch(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Plan:
     finish, dtype = reference.finish, autocast_dtype(x)
     if autocast_dtype(weight) == dtype == autocast_dtype(x if bias is None else bias):
-        return lambda x, weight, _, __, bias, residual: finish(
-            F.linear(x, weight, bias), activation, residual
-        )
+        return lambda x, weight, bias, residual: finish(F.linear(x, weight[0], bias), activation, residual)
 
-    def with_casts(x: Tensor, weight: Tensor, _: None, __: None, bias: Any, residual: Any) -> Tensor:
+    def with_casts(x: Tensor, fields: Fields, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        weight = fields[0]
         product = F.linear(x.to(weight.dtype), weight, None if bias is None else bias.to(weight.dtype))
         return finish(product.to(dtype), activation, residual)
 
@@ -131,8 +136,8 @@ def _by_torch(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | 
 
 
 def _by_reference(features: int, activation: str | None, out_dtype: torch.dtype) -> Plan:
-    def run(x: Tensor, values: Tensor, scales: Any, offsets: Any, bias: Any, residual: Any) -> Tensor:
-        product = reference.packed_product(x, Operand(values, scales, offsets), features, bias)
+    def run(x: Tensor, weight: Fields, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        product = reference.packed_product(x, Operand(*weight), features, bias)
         return reference.finish(product, activation, residual).to(out_dtype)
 
     return run

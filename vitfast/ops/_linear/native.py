@@ -22,13 +22,14 @@ def forward(
     weight: Tensor,
     scales: Tensor | None,
     offsets: Tensor | None,
+    is_paired: bool,
     bias: Tensor | None,
     residual: Tensor | None,
     activation: str | None,
     dtype: torch.dtype,
 ) -> None:
     code, in_bf16, threads = ACTIVATION_CODES[activation], dtype is torch.bfloat16, torch.get_num_threads()
-    _C.linear(x, weight, scales, offsets, bias, residual, code, in_bf16, out, slope, threads)
+    _C.linear(x, weight, scales, offsets, is_paired, bias, residual, code, in_bf16, out, slope, threads)
 
 
 def serves(x: Tensor, weights: Sequence[Tensor], dtype: torch.dtype) -> bool:
@@ -49,8 +50,8 @@ def forward_pass(
     rows, wide = x.shape[0], dtype if residual is None else torch.promote_types(dtype, residual.dtype)
     outs = [_matrix(rows, weight.shape[0], wide) for weight in weights]
     slope = _matrix(rows, weights[0].shape[0], dtype) if saves and activation else None
-    for out, weight, bias in zip(outs, weights, biases, strict=True):
-        forward(out, slope, x, weight, None, None, bias, residual, activation, dtype)
+    code, in_bf16, threads = ACTIVATION_CODES[activation], dtype is torch.bfloat16, torch.get_num_threads()
+    _C.linear_forward(x, weights, biases, residual, code, in_bf16, outs, slope, threads)
     return outs, slope
 
 
@@ -66,18 +67,22 @@ def backward_pass(
     needs_weights: Sequence[bool],
     needs_biases: Sequence[bool],
 ) -> tuple[Tensor | None, list[Tensor | None], list[Tensor | None]]:
-    grads = grads if slope is None else [grads[0] * slope]
-    total = _matrix(grads[0].shape[0], weights[0].shape[1], x_dtype) if needs_x else None
-    grad_weights, grad_biases = [], []
-    for grad, weight, for_weight, for_bias in zip(grads, weights, needs_weights, needs_biases, strict=True):
-        if total is not None:
-            forward(total, None, grad, weight.T, None, None, None, grad_x, None, dtype)
-            grad_x = total
-        grad_weights.append(_matrix(*weight.shape, weight.dtype) if for_weight else None)
-        if for_weight:
-            forward(grad_weights[-1], None, grad.T, x.T, None, None, None, None, None, dtype)
-        grad_biases.append(grad.sum(0, dtype=weight.dtype) if for_bias else None)
-    return grad_x, grad_weights, grad_biases
+    rows, depth = grads[0].shape[0], weights[0].shape[1]
+    total = _matrix(rows, depth, x_dtype) if needs_x else None
+    grad_sums = None if slope is None else _matrix(rows, slope.shape[1], dtype)
+    grad_weights: list[Tensor | None] = []
+    grad_biases: list[Tensor | None] = []
+    for weight, for_weight, for_bias in zip(weights, needs_weights, needs_biases, strict=True):
+        features, own = weight.shape[0], weight.dtype
+        grad_weights.append(
+            empty_on_cpu((features, depth), (depth, 1), own) if for_weight and x is not None else None
+        )
+        grad_biases.append(empty_on_cpu((features,), (1,), own) if for_bias else None)
+    in_bf16, threads = dtype is torch.bfloat16, torch.get_num_threads()
+    _C.linear_backward(
+        x, weights, grads, slope, grad_sums, grad_x, total, grad_weights, grad_biases, in_bf16, threads
+    )
+    return total if needs_x else grad_x, grad_weights, grad_biases
 
 
 def _matrix(rows: int, columns: int, dtype: torch.dtype) -> Tensor:

@@ -16,9 +16,10 @@ from vitfast.ops._linear.layout import Operand
 
 class Linear(NamedTuple):
     x: Tensor  # (rows,K), any strides
-    weight: Tensor  # this and the next two are an Operand
+    weight: Tensor  # this and the next three are an Operand
     scales: Tensor | None
     offsets: Tensor | None
+    is_paired: bool
     bias: Tensor | None
     residual: Tensor | None
     activation: str | None
@@ -40,14 +41,14 @@ def _allocate(*fields: Any) -> tuple[Tensor, Tensor]:
 
 def _launch(outputs: tuple[Tensor, Tensor | None], *fields: Any) -> None:
     _library.kernels(__package__, "native").forward(
-        outputs[0], outputs[1] if fields[-1] else None, *fields[:8]
+        outputs[0], outputs[1] if fields[-1] else None, *fields[:9]
     )
 
 
 forward = _library.Op(
-    "_linear(Tensor x, Tensor weight, Tensor? scales, Tensor? offsets, Tensor? bias, Tensor? residual, "
-    "str? activation, ScalarType dtype, SymInt features, ScalarType out_dtype, bool saves_slope)"
-    " -> (Tensor, Tensor)",
+    "_linear(Tensor x, Tensor weight, Tensor? scales, Tensor? offsets, bool is_paired, Tensor? bias, "
+    "Tensor? residual, str? activation, ScalarType dtype, SymInt features, ScalarType out_dtype, "
+    "bool saves_slope) -> (Tensor, Tensor)",
     _allocate,
     _launch,
     _allocate_results,
@@ -75,7 +76,7 @@ def _gradients(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | Non
     grad = grad_out * slope if activation else grad_out
 
     def product(a: Tensor, b: Tensor, out_dtype: torch.dtype) -> Tensor:
-        return forward(a, b.T, None, None, None, None, None, dtype, b.shape[1], out_dtype, False)[0]
+        return forward(a, b.T, None, None, False, None, None, None, dtype, b.shape[1], out_dtype, False)[0]
 
     needed = ctx.needs_input_grad
     grad_x = product(grad, weight, x_dtype) if needed[0] else None
@@ -100,9 +101,9 @@ def _gradients_by_reference(ctx: Any, grad_out: Tensor | None, _: None) -> tuple
 
 
 def _in_order(ctx: Any, grad_x: Any, grad_weight: Any, grad: Tensor, grad_out: Tensor) -> tuple[Any, ...]:
-    grad_bias = grad.sum(0, dtype=torch.float32) if ctx.needs_input_grad[4] else None
-    grad_residual = grad_out if ctx.needs_input_grad[5] else None
-    return grad_x, grad_weight, None, None, grad_bias, grad_residual, None, None, None, None, None
+    grad_bias = grad.sum(0, dtype=torch.float32) if ctx.needs_input_grad[5] else None
+    grad_residual = grad_out if ctx.needs_input_grad[6] else None
+    return grad_x, grad_weight, None, None, None, grad_bias, grad_residual, None, None, None, None, None
 
 
 _library.differentiate(forward, "linear", _save, _gradients, _gradients_by_reference)

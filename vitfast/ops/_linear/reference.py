@@ -49,8 +49,12 @@ def packed_product(x: Tensor, weight: Operand, features: int, bias: Tensor | Non
             )
             out = F.linear(x + (rounded - x.detach()), as_matrix(weight, features, x.shape[-1]).to(wide))
         else:
-            whole, scales = int8.quantize(x.detach())
-            sums = F.linear(whole.double(), unpack(weight.values, features).double())  # exact
+            whole, remainders, scales = int8.quantize(x.detach())
+            matrix = unpack(weight.values, features).double()  # in which sums are exact
+            sums = (
+                F.linear(whole.double(), matrix)
+                + (F.linear(remainders.double(), matrix) / int8.FINER + 0.5).floor()
+            )
             out = sums.to(wide) * scales * weight.scales[:features]
             if x.requires_grad:
                 out = out + F.linear(x - x.detach(), as_matrix(weight, features, x.shape[-1]).to(wide))
