@@ -90,8 +90,8 @@ class Labeller:
             logits = self.logits(_inputs(batch), held_out.head).float().cpu()
             answers = (logits[:, 0] if logits.shape[1] == 1 else logits.argmax(dim=1)).double()
             answers[~logits.isfinite().all(dim=1)] = torch.nan  # for all ranks to refuse together
-            shares = logits.softmax(dim=1) if probabilities else torch.empty(len(logits), 0)
-            return list(map(Prediction, answers.tolist(), shares.numpy()))
+            shares = logits.softmax(dim=1).numpy() if probabilities else [np.empty(0)] * len(logits)
+            return list(map(Prediction, answers.tolist(), shares))
 
         found = held_out.map(of_batch, run)
         for index, (answer, _) in enumerate(found):
