@@ -173,7 +173,7 @@ def test_a_warm_up_that_outlasts_the_run_is_named():
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "accelerate", None)
-    with pytest.raises(ImportError, match=r"pip install 'vitfast\[train\]'"):
+    with pytest.raises(ImportError, match=r"install '\.\[train\]'.*install 'vitfast\[train\] @ git\+"):
         fit(Regression())
 
 
