@@ -1,26 +1,67 @@
-"""`attn_implementation="vitfast"`: our attention, for transformers' models that have no adapter."""
+"""`attn_implementation="vitfast"`: our attention, for transformers' models that have no adapter.
 
-from typing import Any
+It takes the place of `"sdpa"`, so it is refused wherever that is.
+"""
 
-from torch import Tensor
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
 
 from vitfast import ops
 
-# Keywords with which a model asks for more than SDPA computes.
-_FURTHER_TERMS = "position_bias", "softcap", "s_aux", "head_mask"
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_NAME = "vitfast"
+# Keywords with which a model asks for more than a mask says.
+_FURTHER_TERMS = "position_bias", "softcap", "s_aux", "sinks", "head_mask", "block_indices"
 
 
+@functools.cache
 def register_attention() -> None:
     """Make `attn_implementation="vitfast"` known to transformers, which importing vitfast does not load."""
-    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+    AttentionInterface.register(_NAME, _attention)
+    AttentionMaskInterface.register(_NAME, _mask)
+
+    # transformers asks a model whether it can take its own back ends, but takes a registered one on trust.
+    accept = PreTrainedModel.get_correct_attn_implementation
+
+    @functools.wraps(accept)
+    def accept_or_refuse(self: PreTrainedModel, *args: object, **options: object) -> str:
+        if (name := accept(self, *args, **options)) == _NAME and not _takes_attention_functions(type(self)):
+            raise ValueError(
+                f"attn_implementation={_NAME!r} cannot serve {type(self).__name__}, which computes attention "
+                "in its own way. Leave the keyword out"
+            )
+        return name
+
+    PreTrainedModel.get_correct_attn_implementation = accept_or_refuse  # type: ignore[method-assign]
+
+
+def _takes_attention_functions(model: type[PreTrainedModel]) -> bool:
+    """Any other would add a boolean mask to its scores, or take the lack of one for no causality."""
+    family = next(
+        (base for base in model.__mro__ if base.__module__.startswith("transformers.models.")), model
+    )
+    return model._supports_sdpa and family._can_set_attn_implementation()
+
+
+def _mask(*, q_length: int, allow_is_causal_skip: bool = True, **options: object) -> Tensor | None:
+    """SDPA's, with causality written out. A module's `is_causal` does not always say what its mask would."""
     from transformers.masking_utils import sdpa_mask
 
-    AttentionInterface.register("vitfast", _attention)
-    AttentionMaskInterface.register("vitfast", sdpa_mask)
+    return sdpa_mask(
+        q_length=q_length, allow_is_causal_skip=allow_is_causal_skip and q_length == 1, **options
+    )
 
 
 def _attention(
-    module: Any,
+    module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -28,11 +69,11 @@ def _attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
-    **options: Any,
+    **options: object,
 ) -> tuple[Tensor, None]:
     if given := [name for name in _FURTHER_TERMS if options.get(name) is not None]:
         raise ValueError(
-            f"attn_implementation='vitfast' cannot apply {given[0]}, which {type(module).__name__} uses"
+            f"attn_implementation={_NAME!r} cannot apply {given[0]}, which {type(module).__name__} uses"
         )
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     # A mask has the causality in it, and a lone query is the last token, which sees every key.
