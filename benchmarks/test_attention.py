@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from benchmarks.peers import flex_form, sdpa_forms
@@ -87,6 +88,53 @@ def test_masked_with_dropout(race, device, tiny, batch, heads, length, dtype, re
         reach=reach,
         flops=(14 * upstream.numel() * mask.sum().item() / len(mask), dtype),
         check=lambda: assert_agree(step(ops.attention, 0.0), step(sdpa, 0.0)),
+    )
+
+
+@pytest.mark.parametrize(
+    ("batch", "longest", "dtype", "term"),
+    [
+        cpu(8, 128, F32, "a learned bias"),
+        cpu(2, 1024, F32, "a window of 64"),
+        gpu(256, 128, BF16, "no mask"),
+        gpu(256, 128, BF16, "a learned bias"),
+        gpu(32, 1024, BF16, "a window of 64"),
+    ],
+)
+def test_packed_as_an_encoder_calls_it(race, device, tiny, batch, longest, dtype, term):
+    """Texts of half the longest to all of it. The peer pads them, and is given one mask for everything."""
+    batch, heads, length = (2, 2, 9) if tiny else (batch, 12, longest)
+    *padded, upstream = projections(batch, heads, length, dtype, device)
+    lengths, places = (
+        torch.linspace(length, length / 2, batch).int().to(device),
+        torch.arange(length).to(device),
+    )
+    real, window = places < lengths[:, None], 64 if "window" in term else None
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
+    visible = real[:, None, None]
+    if window:
+        visible = (visible | ~real[:, None, :, None]) & ((places - places[:, None]).abs() <= window)
+    bias = (
+        [torch.randn(1, heads, length, length).to(device, dtype).requires_grad_()] if "bias" in term else []
+    )
+
+    def rows(heads):
+        return heads.transpose(1, 2)[real].flatten(1)
+
+    def packed(q, k, v, bias=None):
+        sequences = ops.Sequences(batch, offsets, offsets, length, None, bias)
+        return ops.attend(q, k, v, sequences, 64, 64**-0.5, False, window, 0.0)
+
+    def under_one_mask(q, k, v, bias=None):
+        return sdpa(q, k, v, visible if bias is None else torch.where(visible, bias, -torch.inf))
+
+    tokens, padded = [rows(x).requires_grad_() for x in padded], [x.requires_grad_() for x in padded]
+    race(
+        f"Forward + backward, {batch} texts of up to {longest} tokens, {term}, {SHORT_NAMES[dtype]}",
+        partial(with_gradients, packed, tokens + bias, rows(upstream)),
+        sdpa_forms(partial(with_gradients, under_one_mask, padded + bias, upstream), device),
+        reach=1,
+        check=lambda: assert_agree(packed(*tokens, *bias), rows(under_one_mask(*padded, *bias))),
     )
 
 

@@ -44,6 +44,16 @@ def packed(batch: int, device: str, tiny: bool) -> dict[str, Step]:
     return {"packed": _step(attend, BF16, device, *[(int(offsets[-1]), 12, 64)] * 3)}
 
 
+def learned_bias(batch: int, device: str, tiny: bool) -> dict[str, Step]:
+    heads, length = (1, 3) if tiny else (12, 128)
+
+    def attend(*tensors: torch.Tensor) -> torch.Tensor:
+        return ops.attention(*(x.transpose(1, 2) for x in tensors[:3]), dropout_p=0.1, bias=tensors[3])
+
+    shapes = *[(batch, length, heads, 64)] * 3, (1, heads, length, length)
+    return {f"{length} tokens": _step(attend, BF16, device, *shapes)}
+
+
 def patches(dtype: torch.dtype, batch: int, device: str, tiny: bool) -> dict[str, Step]:
     side, patch, features = (4, 2, 16) if tiny else (224, 16, 768)
     shapes = (batch, 3, side, side), (features, 3, patch, patch), (features,), (1, 1, features)
@@ -147,6 +157,14 @@ SWEEPS = {
             _tiles(
                 NormTiles, ((1024, 1), (1024, 2), (1024, 4), (2048, 2), (2048, 4), (4096, 8)), (1, 3), (4, 8)
             ),
+        ),
+    ],
+    "attention_bias": [
+        Sweep(
+            ("attention_grad_bias",),
+            "half",
+            learned_bias,
+            _tiles(AttentionTiles, ((32, 32), (64, 16), (64, 64)), (0,), (4,), (1, 2)),
         ),
     ],
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
-SWEPT_OPS = ("attention", "patch_embed", "add_layer_norm")
+SWEPT_OPS = ("attention", "patch_embed", "add_layer_norm", "attention_bias")
 
 _PACKAGES = {
     "pytest_benchmark": "pytest-benchmark",

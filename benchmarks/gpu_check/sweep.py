@@ -1,4 +1,7 @@
-"""Time other launch shapes beside those of vitfast/ops/_triton/table.py, and name the fastest."""
+"""Time other launch shapes beside those of vitfast/ops/_triton/table.py, and name the fastest.
+
+Attention also races torch's kernels, which serve models wherever the table records no win.
+"""
 
 import argparse
 import contextlib
@@ -16,7 +19,7 @@ import torch
 import triton
 
 import vitfast
-from benchmarks.gpu_check import read_json, write_json
+from benchmarks.gpu_check import against_torch, read_json, write_json
 from benchmarks.gpu_check.candidates import SWEEPS, Step, Sweep
 from vitfast._bench.measure import assert_agree, seconds
 from vitfast.ops._signatures import forget
@@ -103,6 +106,7 @@ class Findings:
         self.path, earlier = path, read_json(path)
         self.times, self.failed = earlier.get("microseconds", {}), earlier.get("failed", {})
         self.too_large, self.summary = earlier.get("too_large", []), earlier.get("summary", [])
+        self.races: dict[str, dict[str, against_torch.Times]] = earlier.get("races", {})
         self.best: dict[tuple[str, str], str] = {}
 
     def lacks(self, title: str, tiles: Any) -> bool:
@@ -123,9 +127,23 @@ class Findings:
             else:
                 self.failed[f"{title}: {name}"] = f"{type(error).__name__}: {error}"[-1000:]
         self.best |= {(kernel, title): fastest(kernel, sweep.operands, times) for kernel in sweep.kernels}
+        self.save()
+
+    def add_races(self, device: str, tiny: bool) -> None:
+        architecture = gpu_of(torch.device(device)).architecture
+        timer = functools.partial(microseconds, device=device)
+        for packed in against_torch.layouts(device):
+            times = self.races.setdefault(title := "packed" if packed else "padded", {})
+            for length in (4,) if tiny else against_torch.LENGTHS:
+                if str(length) not in times:
+                    times[str(length)] = against_torch.race(packed, 2 if tiny else 256, length, device, timer)
+                self.best["LONGEST_WIN", title] = against_torch.line(architecture, packed, times)
+                self.save()
+
+    def save(self) -> None:
         self.summary = [*self.best.values(), *(f"failed: {name}" for name in self.failed)]
         found = {"failed": self.failed, "too_large": self.too_large, "microseconds": self.times}
-        write_json(self.path, {"summary": self.summary, **found})
+        write_json(self.path, {"summary": self.summary, "races": self.races, **found})
 
 
 def main() -> int:
@@ -143,6 +161,8 @@ def main() -> int:
         on_triton(device),
     ):
         for op in options.ops:
+            if op == "attention":
+                findings.add_races(device, tiny)
             for sweep in SWEEPS[op][: 1 if tiny else None]:
                 title, candidates = f"{op}, {sweep.operands}", sweep.candidates[: 1 if tiny else None]
                 left = [tiles for tiles in (None, *candidates) if findings.lacks(title, tiles)]

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import report
 from benchmarks.gpu_check import __main__ as gpu_check
-from benchmarks.gpu_check import outcomes
+from benchmarks.gpu_check import against_torch, outcomes
 from benchmarks.gpu_check.candidates import SWEEPS
 from benchmarks.gpu_check.stages import ROOT, SWEPT_OPS, Stage, all_stages, select
 from benchmarks.gpu_check.sweep import TABLE, fastest
@@ -43,6 +43,7 @@ def test_rehearsal(tmp_path):
     assert sum(stages["tests"]["skipped"].values()) > 0
     assert stages["bench"]["passed"] >= len(results["rows"]) > len(SUITES)
     assert report.section(results)
+    assert any("LONGEST_WIN" in line for line in stages["sweep"]["summary"])
     swept = {kernel for times in stages["sweep"]["microseconds"].values() for kernel in times[TABLE]}
     assert swept == {kernel for kernel, _ in table.COMMON}
 
@@ -162,3 +163,10 @@ def test_sweep_names_the_fastest_as_a_line_of_the_table():
     }
     line = fastest("norm_forward", "any", times)
     assert line.startswith('("norm_forward", "any"): NormTiles(1024, 1, 1, 2),  # 2.00x')
+
+
+def test_a_win_counts_up_to_the_first_race_that_is_lost():
+    won, lost = {"inference": [1, 2], "training": [3, 4]}, {"inference": [1, 2], "training": [5, 4]}
+    line = against_torch.line(90, True, {"128": lost, "256": won, "32": won, "64": won})
+    assert line.startswith('(90, "half", True): 64,')
+    assert against_torch.line(90, False, {"32": lost, "64": won}).startswith("#")
