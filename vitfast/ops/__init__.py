@@ -45,6 +45,9 @@ from vitfast.ops._nms.api import batched_nms, multiclass_nms, nms, nms_padded
 from vitfast.ops._nms.conventions import CONVENTIONS
 from vitfast.ops._nms.samples import clustered_boxes
 from vitfast.ops._patch_embed.api import patch_embed
+from vitfast.ops._program import steps
+from vitfast.ops._program.kernel import PackedKernel
+from vitfast.ops._program.native import NativeProgram, StaleProgram, native_obstacle
 from vitfast.ops._selftest import run_checks
 from vitfast.ops._torch_state import (
     float32_precision,

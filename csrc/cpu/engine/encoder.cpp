@@ -353,7 +353,7 @@ void encode<kIsa>(const Encoder& encoder, const Batch& batch, int threads) {
   };
   // Where a product takes less time than a barrier does, one thread is the fastest team.
   const int64_t work = (batch.tokens.size[0] + 16) * batch.tokens.size[1] * encoder.layers[0].expand.features;
-  Team::run(work < (1 << 19) ? 1 : threads, walk);
+  Team::run(threads, work < (1 << 19) ? 1 : threads, walk);
 }
 
 }  // namespace vitfast

@@ -39,6 +39,7 @@ void parallel_workers(int threads, int64_t count, MakeWorker&& make_worker) {
   try {
     work();
   } catch (...) {
+    next = count;
 #pragma omp critical
     failure = std::current_exception();
   }

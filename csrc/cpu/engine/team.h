@@ -3,6 +3,7 @@
 
 #include <omp.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <exception>
@@ -29,17 +30,20 @@ struct Share {
 
 class Team {
  public:
-  explicit Team(int threads) : barriers_(threads + 1) {}
+  explicit Team(int threads) : barriers_(threads > 1 ? threads + 1 : 0) {}
 
-  // Calls `body(team, share)` on each thread that OpenMP grants. If one throws, the others leave at their
-  // next barrier, and the exception is rethrown on the calling thread.
+  // Calls `body(team, share)` on `size` of torch's `threads`, or on as many as OpenMP grants. If one throws,
+  // the others leave at their next barrier, and the exception is rethrown on the calling thread.
   template <class Body>
-  static void run(int threads, Body&& body) {
-    Team team(threads);
+  static void run(int threads, int size, Body&& body) {
+    Team team(size);
+    if (size == 1) return body(team, Share{0, 1});
     std::exception_ptr failure;
+    // The region keeps torch's size: libgomp ends the threads that a smaller one leaves out.
 #pragma omp parallel num_threads(threads)
     try {
-      body(team, Share{omp_get_thread_num(), omp_get_num_threads()});
+      const Share thread{omp_get_thread_num(), std::min(size, omp_get_num_threads())};
+      if (thread.index < thread.count) body(team, thread);
     } catch (const Abandoned&) {
     } catch (...) {
       if (!team.failed_.exchange(true)) failure = std::current_exception();
@@ -68,13 +72,28 @@ class Team {
     }
   }
 
+  // The next of a job's tasks that no thread at this barrier has taken, or `count` if none is left. Jobs rise
+  // in number, and so the counter never has to be set back.
+  int64_t take_task(int64_t number, int64_t job, int64_t count) {
+    std::atomic<int64_t>& taken = barriers_[number].taken;
+    for (int64_t seen = taken.load(std::memory_order_relaxed);;) {
+      const int64_t task = std::max<int64_t>(seen - job * kMostTasks, 0);
+      if (task >= count) return count;
+      if (taken.compare_exchange_weak(seen, job * kMostTasks + task + 1, std::memory_order_relaxed))
+        return task;
+    }
+  }
+
  private:
+  static constexpr int64_t kMostTasks = int64_t{1} << 32;
   static constexpr int64_t kSpins = 2000;
 
   struct Abandoned {};
-  struct alignas(64) Barrier {
-    std::atomic<int64_t> arrived = 0;
-    std::atomic<uint32_t> round = 0;
+  // On one cache line, each arrival would take the line from all the threads that are watching the round.
+  struct Barrier {
+    alignas(128) std::atomic<int64_t> arrived = 0;
+    alignas(128) std::atomic<uint32_t> round = 0;
+    alignas(128) std::atomic<int64_t> taken = 0;
   };
 
   std::vector<Barrier> barriers_;

@@ -10,6 +10,7 @@ from typing import NamedTuple, final
 from torch import Tensor
 
 from vitfast.ops._linear.packed import PackedWeight
+from vitfast.ops._program.kernel import PackedKernel
 
 Buffer = str
 
@@ -110,7 +111,54 @@ class Call(NamedTuple):
     function: Callable[..., Tensor | tuple[Tensor, ...]]
 
 
+@final
+class Convolution(NamedTuple):
+    """relu(x * kernel + bias + residual). This and the next three work on grids, and only natively."""
+
+    outs: tuple[Buffer]
+    x: Buffer
+    kernel: PackedKernel
+    bias: Tensor | None = None
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+    residual: Buffer | None = None
+    relu: bool = False
+
+
+@final
+class MaxPool(NamedTuple):
+    outs: tuple[Buffer]
+    x: Buffer
+    size: int
+    stride: int
+    padding: int
+
+
+@final
+class RoiAlign(NamedTuple):
+    """relu(ROIAlign with `aligned=False` + bias). Each sequence is a region, and becomes a grid of bins."""
+
+    outs: tuple[Buffer]
+    map: Buffer  # an input, float32 (pictures, height, width, contiguous channels)
+    boxes: Buffer  # an input, float32 (sequences, 5): a picture's index, then x1, y1, x2, y2 in cells
+    bins: int  # on each side
+    samples: int  # for each bin and axis; 0 takes one for each cell that a bin spans
+    stride: int = 1  # every so many bins are kept
+    bias: Tensor | None = None
+    relu: bool = False
+
+
+@final
+class Mean(NamedTuple):
+    """One row for each sequence: the mean of its grid."""
+
+    outs: tuple[Buffer]
+    x: Buffer
+
+
 Step = Embed | Product | Norm | Rotate | Attention | Pick | Call
+GridStep = Convolution | MaxPool | RoiAlign | Mean
 
 
 class Stored(NamedTuple):
@@ -132,10 +180,13 @@ class Batch(NamedTuple):
     chosen: Tensor | None = None  # int64, the rising rows that a `Pick` takes
     chosen_offsets: Tensor | None = None  # None if every sequence has as many
     stored: Stored | None = None
+    grid: tuple[int, int] | None = None  # the height and width, if each sequence is a picture's cells
 
 
-def reads(step: Step) -> tuple[Buffer, ...]:
-    if isinstance(step, (Product, Norm)):
+def reads(step: Step | GridStep) -> tuple[Buffer, ...]:
+    if isinstance(step, RoiAlign):
+        return step.boxes, step.map
+    if isinstance(step, (Product, Norm, Convolution)):
         return (step.x,) if step.residual is None else (step.x, step.residual)
     if isinstance(step, Attention):
         return step.q, step.k, step.v

@@ -1,0 +1,79 @@
+// The engine: every thread of one parallel region walks a program's instructions, and does its part of each.
+//
+// partition.h says which rows are a thread's and its crew's. An instruction on rows takes the thread's own, a
+// product the crew's, and attention and windows read any. The program says where threads must wait for that.
+#include <chrono>
+
+#include "cpu/engine/grid_ops.h"
+#include "cpu/engine/parallel.h"
+#include "cpu/engine/token_ops.h"
+
+namespace vitfast::VITFAST_ISA {
+namespace {
+
+// Lets the caller end a long call. It may have to wait for Python's lock, so it is asked seldom.
+class Poller {
+ public:
+  explicit Poller(const Batch& batch) : batch_(batch) {}
+
+  void operator()() {
+    if (!batch_.poll || Clock::now() < due_) return;
+    batch_.poll();
+    due_ = Clock::now() + kInterval;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kInterval{200};
+
+  const Batch& batch_;
+  Clock::time_point due_ = Clock::now() + kInterval;
+};
+
+// Only the calling thread has a `poller`.
+void walk(Worker& worker, Range pass, Poller* poller) {
+  const std::vector<Instruction>& instructions = worker.program.instructions;
+  worker.pass = pass;
+  for (worker.next = 0; worker.next < instructions.size();) {
+    const Instruction& instruction = instructions[worker.next++];
+    if (poller && instruction.wait == Wait::team) (*poller)();
+    worker.wait_for(instruction);
+    std::visit([&](const auto& op) { run(worker, op); }, instruction.op);
+  }
+}
+
+}  // namespace
+}  // namespace vitfast::VITFAST_ISA
+
+namespace vitfast {
+
+using namespace VITFAST_ISA;
+
+template <>
+void engine::run<kIsa>(const Program& program, const Batch& batch, int threads) {
+  const Partition partition(program, batch, threads);
+  Poller poller(batch);
+  if (partition.is_independent) {
+    return parallel_for(threads, partition.passes.size(), [&](int64_t index) {
+      const WorkBuffer work(program, batch, {&partition.passes[index], 1});
+      Team alone(1);
+      Worker worker(program, batch, work, alone, {0, 1});
+      walk(worker, partition.passes[index], omp_get_thread_num() ? nullptr : &poller);
+    });
+  }
+  const WorkBuffer work(program, batch, partition.passes);
+  Team::run(threads, partition.team, [&](Team& team, Share thread) {
+    Worker worker(program, batch, work, team, thread);
+    for (const Range pass : partition.passes) walk(worker, pass, thread.index ? nullptr : &poller);
+  });
+}
+
+template <>
+int64_t engine::rounded_words<kIsa>(Dtype weight, int64_t width) {
+  const Dtype input = unit_for(weight).input;
+  return input == Dtype::uint8      ? Int8Row::size(width)
+         : input == Dtype::bfloat16 ? round_up(width, 32) / 2
+                                    : 0;
+}
+
+}  // namespace vitfast

@@ -1,0 +1,42 @@
+"""A convolution's weight in the form that the engine reads."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from vitfast.ops._checks import check_tensor
+from vitfast.ops._linear.layout import Operand
+from vitfast.ops._linear.packed import PackedWeight
+
+_MOST_LANES = 16
+
+
+class PackedKernel:
+    """A copy of a square convolution's weight, laid out once for a `Convolution` step.
+
+    A dense one is a packed matrix, with a column for each tap and then channel. A grouped one is float32
+    (groups, taps, a group's inputs, its outputs padded to whole vectors), whatever the precision.
+
+    Args:
+        weight: (outputs, inputs / groups, size, size).
+        groups: as in `torch.nn.Conv2d`.
+        precision: as in `PackedWeight`, but None is float32.
+    """
+
+    def __init__(self, weight: Tensor, groups: int = 1, precision: str | None = None) -> None:
+        check_tensor("weight", weight, ("outputs", "inputs", "height", "width"))
+        self.outputs, inputs, self.size, width = weight.shape
+        if self.size != width or not weight.numel():
+            raise ValueError(f"weight must be square and not empty, but has shape {tuple(weight.shape)}")
+        if groups < 1 or self.outputs % groups:
+            raise ValueError(f"groups must divide the {self.outputs} outputs, not be {groups}")
+        self.shape, self.inputs, self.groups = weight.shape, inputs * groups, groups
+        taps = weight.detach().float().flatten(2).transpose(1, 2)
+        self.matrix = PackedWeight(taps.flatten(1), precision) if groups == 1 else None
+        if self.matrix is None:
+            taps = taps.unflatten(0, (groups, -1)).permute(0, 2, 3, 1)
+            padded = F.pad(taps, (0, -taps.shape[3] % _MOST_LANES))
+            self.operand = Operand(padded.clone(memory_format=torch.contiguous_format))
+        else:
+            self.operand = self.matrix.operand
+        self.nbytes = sum(tensor.nbytes for tensor in self.operand if isinstance(tensor, Tensor))
