@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import transformers
+from onnx.reference import ReferenceEvaluator
 
 import vitfast
 from tests.support.families import build
@@ -114,7 +115,7 @@ def test_an_embedding_is_pooled_from_real_tokens(pooling, rows):
 
 @pytest.mark.slow
 def test_peers_give_the_answers_at_other_shapes():
-    for module in ("onnxscript", "onnxruntime", "openvino"):
+    for module in ("onnxruntime", "openvino"):
         if not importlib.util.find_spec(module):
             pytest.skip(f"{module} is not installed")
     first, other = (
@@ -125,6 +126,20 @@ def test_peers_give_the_answers_at_other_shapes():
     assert list(ways) == list(peers._PEERS)
     for name, way in ways.items():
         torch.testing.assert_close(way(other), model(other), atol=0.1 if "int8" in name else 1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::vitfast.FallbackWarning")
+def test_a_fused_model_exports_to_onnx_for_any_shape(tmp_path):
+    first, other = (
+        {"input_ids": torch.randint(50, shape), "attention_mask": torch.ones(shape).long().tril(3)}
+        for shape in ((1, 5), (3, 9))
+    )
+    expected = (model := Answers(build("bert"), "mean").eval())(other)
+    peers._export(vitfast.fuse(model), first, tmp_path / "model.onnx")
+    exported = ReferenceEvaluator(str(tmp_path / "model.onnx"))
+    (found,) = exported.run(None, {name: values.numpy() for name, values in other.items()})
+    torch.testing.assert_close(torch.from_numpy(found), expected, atol=1e-4, rtol=0)
 
 
 def test_a_peer_that_fails_is_named(monkeypatch, capsys):

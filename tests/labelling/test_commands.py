@@ -142,3 +142,8 @@ def test_each_picture_is_drawn_under_a_name_of_its_own(world, run, tmp_path):
         drawing, picture = Image.open(result["drawing"]), Image.open(result["image"])
         assert drawing.size == picture.size
         assert drawing.tobytes() != picture.tobytes()
+
+    (own := tmp_path / "drawn/0.rollout.png").write_text("the user's")
+    again = run("classify", *pictures, "--model", tmp_path / "vit", "--draw", tmp_path / "drawn", "--json")
+    assert own.read_text() == "the user's"
+    assert [result["drawing"][-5:] for result in again] == ["4.png", "2.png", "3.png"]

@@ -101,6 +101,24 @@ def test_a_model_of_pairs_is_not_given_single_texts(run, action):
     run("bert", *action, "--model=out", "--data", table("premise,hypothesis,label", *rows))
 
 
+@pytest.mark.parametrize(
+    ("columns", "kind"),
+    [("review label", "single texts (review)"), ("title review", "pairs (title, review)")],
+)
+def test_a_label_is_not_read_as_the_second_text(run, columns, kind):
+    classifier("a", "b")
+    data = table("title,review,label", "cats,purr,a")
+    run("bert", "predict", "--model=model", "--data", data, "--columns", *columns.split(), "--out=p.tsv")
+    assert f"reading {kind}" in run.err
+
+
+def test_predictions_replace_no_file_of_the_model(run):
+    classifier("a", "b")
+    data = table("text", "cats")
+    run("bert", "predict", "--model=model", "--data", data, "--out=model/config.json", status=1)
+    assert "is an input of this command" in run.err
+
+
 def test_logits_that_are_not_finite_are_no_class(run, tmp_path, world):
     model = classifier("a", "b")
     model.bert.embeddings.word_embeddings.weight.data[tokenizer().vocab["dogs"]] = torch.nan

@@ -138,7 +138,7 @@ def test_only_cocos_names_are_kept_on_request(started):
     task, _ = started(
         f"finetune gqa {FRESH} --train q.json --labels tags.tsv --answers answers.json --coco-tags"
     )
-    texts = [task.pipeline.tokenizer.decode(task.data[i]["input_ids"], True) for i in range(3)]
+    texts = [task.predictor.tokenizer.decode(task.data[i]["input_ids"], True) for i in range(3)]
     assert texts == ["zebra dog"] * 3
 
 
@@ -180,7 +180,7 @@ def test_one_key_for_two_pictures_is_refused_and_each_split_may_have_its_own(osc
     task, _ = started(
         f"{line} {shutil.copy('seen.feature.tsv', 'same.tsv')} --valid-features new.feature.tsv"
     )
-    splits = task.data, task.held_out.split
+    splits = task.data, task.held_out[0].split
     assert [split[0]["img_feats"][0].tolist() for split in splits] == [regions(i)[0].tolist() for i in (0, 4)]
 
 
@@ -255,6 +255,27 @@ def test_a_prediction_replaces_no_input_and_goes_through_a_link(oscar):
     Path("link").symlink_to("real.csv")
     oscar(f"{line} link")
     assert len(Path("real.csv").read_text().splitlines()) == len(read("nlvr2_val.json"))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("tags", "room"), [("", 22), ("red", 20), ("red " * 30, 11)])
+def test_questions_that_are_cut_are_counted(oscar, tags, room):
+    image = SPLITS["val"][0]
+    asked = [
+        {"q": "a " * count, "img_id": image, "o": tags, "an": [COLOURS[0]]} for count in (room, room + 1)
+    ]
+    write_json(Path("q.json"), asked)
+    features = "--features val_img_frcnn_feats.pt"
+    oscar(f"finetune vqa {FRESH} --train q.json {features} --max-seq-length 24")
+    with pytest.warns(UserWarning, match="1 of 2 texts are cut to fit a --max-seq-length of 24"):
+        oscar(f"predict vqa --model model --data q.json {features} --out out.json")
+
+
+def test_a_yaml_is_not_read_with_the_files_of_the_working_directory(oscar):
+    oscar(f"finetune caption {FRESH} --train val.yaml")
+    write_images("other/val", {"x": 1})
+    error = oscar("predict caption --model model --data other/val.yaml --out out.json", fails=True)
+    assert f"may be {Path('val.feature.tsv').absolute()} or other/val.feature.tsv" in error
 
 
 def test_sample_captions_go_to_tensorboard(oscar):

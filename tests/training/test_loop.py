@@ -171,6 +171,23 @@ def test_a_warm_up_that_outlasts_the_run_is_named():
         fit(Regression(), warmup=100)
 
 
+def test_a_weight_outside_the_model_starts_each_step_with_no_gradient():
+    class Scaled(Task):
+        scale = nn.Parameter(torch.zeros(()))
+
+        def optimizer(self, settings):
+            return torch.optim.SGD([self.scale], 1)
+
+        def schedule(self, run):
+            return 1
+
+        def losses(self, batch):
+            return {"loss": self.scale}
+
+    fit(task := Scaled(nn.Identity(), range(4)), steps=3, clip=0)
+    assert task.scale == -3
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "accelerate", None)
     with pytest.raises(ImportError, match=r"install '\.\[train\]'.*install 'vitfast\[train\] @ git\+"):

@@ -75,7 +75,8 @@ def test_fine_tuning_on_pairs(pretrained, run, tmp_path, separator, column, labe
     data = ["--train", tmp_path / "train", "--eval", tmp_path / "dev", tmp_path / "other"]
     metrics = run("finetune", pretrained, *data, "--out", out, "--lr=3e-3", "--epochs=20")
     assert min(metrics[f"dev/{metric}"], metrics[f"other/{metric}"]) > 0.9
-    assert run("evaluate", out, "--data", tmp_path / "dev")[metric] == metrics[f"dev/{metric}"]
+    frozen = run("evaluate", out, "--data", tmp_path / "dev")  # which sums in another order than training
+    assert frozen[metric] == pytest.approx(metrics[f"dev/{metric}"], abs=1e-7)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
+from transformers import PreTrainedModel
 
 from vitfast import labelling
 from vitfast.io import find_images, read_lines
-from vitfast.labelling import IMAGE_HEAD, TEXT_HEAD, Batch, Pictures, Sentences, Training
+from vitfast.labelling import IMAGE_HEAD, TEXT_HEAD, HeadRecord, Pictures, Sentences
+from vitfast.training import Batch
 
 _USUAL_LENGTH = 128
 
@@ -25,14 +27,20 @@ class Sample(NamedTuple):
     white: float | None = None
 
 
-def batches_for(model: Any, name: str, sample: Sample, size: int) -> list[Batch]:
+def batches_for(model: PreTrainedModel, name: str, sample: Sample, size: int) -> list[Batch]:
     if sample.path is None:
         return [_random(model, sample.length, size)]
     if not os.path.exists(sample.path):
         raise FileNotFoundError(f"{sample.path}: no such file or folder")
-    read = _pictures if os.path.isdir(sample.path) else _texts
-    items, collate = read(model, name, sample.path, sample)
-    items = evenly(items, sample.rows)
+    if os.path.isdir(sample.path):
+        return _batches(*_pictures(model, name, sample.path, sample), sample.rows, size)
+    return _batches(*_texts(model, name, sample.path, sample), sample.rows, size)
+
+
+def _batches(
+    items: Sequence[Item], collate: Callable[[list[Item]], Batch], most: int, size: int
+) -> list[Batch]:
+    items = evenly(items, most)
     return [collate(items[start : start + size]) for start in range(0, len(items), size)]
 
 
@@ -42,25 +50,24 @@ def evenly(items: Sequence[Item], most: int) -> list[Item]:
 
 
 def _pictures(
-    model: Any, name: str, path: str, sample: Sample
-) -> tuple[Sequence[Any], Callable[[list[Any]], Batch]]:
-    if hasattr(labelling.vision_config(model.config), "vocab_size") and not hasattr(
-        model.config, "patch_size"
-    ):
+    model: PreTrainedModel, name: str, path: str, sample: Sample
+) -> tuple[Sequence[int], Callable[[list[int]], Batch]]:
+    config = labelling.vision_config(model.config)
+    if hasattr(config, "vocab_size") and not hasattr(config, "patch_size"):
         raise ValueError(f"{path}: this model needs a table, or a .txt file")
     if sample.length or sample.columns:
         raise ValueError(f"--length and --columns are for text, but {path} is a folder of pictures")
-    white = sample.white or labelling.read_record(name).get(IMAGE_HEAD, Training()).white
+    white = sample.white or labelling.read_record(name).get(IMAGE_HEAD, HeadRecord()).white
     data = Pictures(find_images([path]), labelling.pixels_for(model, name), white=white)
     return range(len(data)), lambda indices: data.collate([data[index] for index in indices])
 
 
 def _texts(
-    model: Any, name: str, path: str, sample: Sample
-) -> tuple[Sequence[Any], Callable[[list[Any]], Batch]]:
+    model: PreTrainedModel, name: str, path: str, sample: Sample
+) -> tuple[Sequence[list[str]], Callable[[list[list[str]]], Batch]]:
     if not hasattr(model.config.get_text_config(), "vocab_size"):
         raise ValueError(f"{path}: this model needs a folder of pictures")
-    how = labelling.read_record(name).get(TEXT_HEAD, Training())
+    how = labelling.read_record(name).get(TEXT_HEAD, HeadRecord())
     length = sample.length and labelling.check_length(sample.length, model, "the model", "--length")
     tokens = labelling.tokens_for(
         model, labelling.load_tokenizer(name, model.config), length or how.max_length
@@ -75,7 +82,7 @@ def _texts(
     return texts, tokens
 
 
-def _random(model: Any, length: int | None, size: int) -> Batch:
+def _random(model: PreTrainedModel, length: int | None, size: int) -> Batch:
     text, vision = model.config.get_text_config(), labelling.vision_config(model.config)
     inputs = {}
     if hasattr(text, "vocab_size"):

@@ -1,11 +1,11 @@
 """A user's model with the head that it was saved with, and the one tensor that a user would read from it."""
 
 import warnings
-from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
 import vitfast.vit_bert  # noqa: F401 (it tells the Auto classes of its model)
@@ -22,11 +22,11 @@ _HEADS = (
 )
 
 
-def load_model(name: str, dtype: torch.dtype) -> Any:
+def load_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
     """In eval mode. A head for pre-training or for generation is left out: users embed with such a model."""
     config = load_config(name)
     saved_as = (config.architectures or [""])[0]
-    kind: Any = PooledClassifier if PooledClassifier.is_in(name) else transformers.AutoModel
+    kind: type[PreTrainedModel] = PooledClassifier if PooledClassifier.is_in(name) else transformers.AutoModel
     if any(head in saved_as for head in _HEADS) and hasattr(transformers, saved_as):
         kind = getattr(transformers, saved_as)
     elif "For" in saved_as:
@@ -37,7 +37,7 @@ def load_model(name: str, dtype: torch.dtype) -> Any:
 
 
 def pooling_of(name: str) -> str:
-    """ "cls", "lasttoken" or "mean", as a sentence-transformers model says."""
+    """As a sentence-transformers model says: "cls", "lasttoken" or, by default, the mean."""
     file = cached_file(name, "1_Pooling/config.json", _raise_exceptions_for_missing_entries=False)
     fields = read_json(file) if file else {}
     for way, flag in ("cls", "pooling_mode_cls_token"), ("lasttoken", "pooling_mode_lasttoken"):
@@ -49,7 +49,7 @@ def pooling_of(name: str) -> str:
 class Answers(nn.Module):
     """Gives logits, for each input or each token, or else an embedding of each input."""
 
-    def __init__(self, model: Any, pooling: str) -> None:
+    def __init__(self, model: PreTrainedModel, pooling: str) -> None:
         super().__init__()
         self.model, self.pooling = model, pooling
 

@@ -3,16 +3,15 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
-Work = Callable[[], Any]
+Work = Callable[[], object]
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 200
 
 
-def finished(work: Work, device: str) -> Any:
+def finished(work: Work, device: str) -> object:
     result = work()
     if device == "cuda":
         torch.cuda.synchronize()
@@ -37,9 +36,9 @@ def duration(ms: float) -> str:
     return f"{ms / 1000:.3g} s" if ms >= 999.5 else f"{ms:.3g} ms"
 
 
-def assert_agree(found: Any, expected: Any) -> None:
+def assert_agree(found: object, expected: object) -> None:
     """Integers exactly; floats to their dtype's rounding, as a share of the largest value."""
-    if isinstance(expected, (tuple, list)):
+    if isinstance(expected, (tuple, list)) and isinstance(found, (tuple, list)):
         for pair in zip(found, expected, strict=True):
             assert_agree(*pair)
     elif isinstance(expected, torch.Tensor) and expected.is_floating_point():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 import vitfast
 from vitfast._bench.agreement import Agreement
@@ -16,7 +17,7 @@ from vitfast._bench.measure import medians
 from vitfast._bench.peers import Way, peers_of
 from vitfast._bench.quick import Setting
 from vitfast.io import check_finite, check_memory
-from vitfast.labelling import Batch
+from vitfast.training import Batch
 
 _SECONDS = 15
 
@@ -69,7 +70,7 @@ def _our_ways(original: Answers, setting: Setting) -> dict[str, Answers]:
     return ways
 
 
-def _measure(model: Any) -> str | None:
+def _measure(model: PreTrainedModel) -> str | None:
     kind = type(model).__name__
     if "QuestionAnswering" in kind:
         return None

@@ -16,14 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from vitfast._extras import import_extra
-from vitfast.labelling import Batch
+from vitfast.training import Batch
 
 Way = Callable[[Batch], Tensor]
 
-_NO_REPORTS = {
-    "CI": "true",
-    "ORT_DISABLE_TELEMETRY": "1",
-}  # or they may send usage reports, from their import on
+# Without these, the peers may send usage reports from their import on.
+_NO_REPORTS = {"CI": "true", "ORT_DISABLE_TELEMETRY": "1"}
 
 
 def peers_of(model: nn.Module, batch: Batch) -> dict[str, Way]:
@@ -60,9 +58,7 @@ def _hushed() -> Iterator[None]:
 
 def _export(model: nn.Module, batch: Batch, path: Path) -> None:
     import_extra("onnxscript", "bench")
-    batch = {
-        name: torch.cat([values, values]) for name, values in batch.items()
-    }  # a size of 1 would be fixed
+    batch = {name: torch.cat([x, x]) for name, x in batch.items()}  # a size of 1 would be fixed
     free = torch.export.Dim.DYNAMIC
     shapes = {
         name: dict.fromkeys(range(2 if x.dim() == 2 and "input_ids" in batch else 1), free)

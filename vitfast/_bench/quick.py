@@ -68,7 +68,7 @@ def _masked_attention(setting: Setting) -> Row:
         half_hidden_in_runs(setting.batch, 178, setting.device),
     )
 
-    def step(attention: Callable[..., Tensor], dropout_p: float = 0.1) -> Any:
+    def step(attention: Callable[..., Tensor], dropout_p: float = 0.1) -> tuple[Tensor, ...]:
         return with_gradients(partial(attention, attn_mask=mask, dropout_p=dropout_p), inputs, upstream)
 
     return Row(
@@ -130,7 +130,9 @@ def _bert(setting: Setting) -> Row:
     return _model_row("BERT-base, 16 to 128 tokens", BertForSequenceClassification, setting, ids, mask)
 
 
-def _model_row(name: str, model_class: Any, setting: Setting, *inputs: Tensor) -> Row:
+def _model_row(
+    name: str, model_class: type[transformers.PreTrainedModel], setting: Setting, *inputs: Tensor
+) -> Row:
     config = model_class.config_class(num_labels=100)
     ours, original = model_class(config), getattr(transformers, model_class.__name__)(config)
     ours.load_state_dict(original.state_dict())

@@ -1,22 +1,25 @@
 """`vitfast vit` and `vitfast bert`: one encoder for one kind of input."""
 
 from functools import partial
-from typing import Any
 
 from vitfast.cli._labelling import Family, add_data, add_labelling, add_model, option, run
+from vitfast.cli._options import Subcommands
 from vitfast.cli._training import add_training_options
 from vitfast.io import SHARE
 
-VIT = Family("vitfast.vit", "ViT", pictures=True, text=False)
-BERT = Family("vitfast.bert", "BERT", pictures=False, text=True)
+VIT = Family("vitfast.vit", "a picture encoder", pictures=True, text=False)
+BERT = Family("vitfast.bert", "a text encoder", pictures=False, text=True)
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Subcommands) -> None:
     vit, bert = (
         commands.add_parser(name, help=summary).add_subparsers(
             title="commands", metavar="COMMAND", required=True
         )
-        for name, summary in (("vit", "train a ViT on pictures"), ("bert", "train a BERT on sentences"))
+        for name, summary in (
+            ("vit", "train a ViT or another picture encoder"),
+            ("bert", "train a BERT or another text encoder"),
+        )
     )
     pretrain = vit.add_parser("pretrain", help="learn to predict masked patches")
     pretrain.set_defaults(run=partial(run, VIT, "pretrain"))

@@ -2,11 +2,11 @@
 
 import argparse
 import json
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from vitfast.cli._options import add_device_options, add_white_option, printable, quiet
+from vitfast.cli._options import Subcommands, add_device_options, add_white_option, printable, quiet
 from vitfast.io import BATCH, TOKENS, Range
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ _FIGURES = {  # with their headings and forms
 }
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Subcommands) -> None:
     parser = commands.add_parser("bench", help="time each kernel, ViT and BERT beside their peers")
     parser.add_argument(
         "--model", metavar="NAME", help="instead, race this model: a folder or Hugging Face name"

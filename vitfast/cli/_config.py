@@ -38,7 +38,7 @@ class Parser(argparse.ArgumentParser):
             namespace.command, namespace.given = [*self.prog.split(), *args], self._given
         return namespace, rest
 
-    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> object:
         if action.option_strings:
             self._given[action.dest] = "/".join(action.option_strings)
         return super()._get_values(action, arg_strings)

@@ -1,13 +1,12 @@
 """`vitfast explain`: how a model will run once it is frozen."""
 
 import argparse
-from typing import Any
 
 import vitfast
-from vitfast.cli._options import add_device_options, add_precision_option, precision_from, quiet
+from vitfast.cli._options import Subcommands, add_device_options, add_precision_option, precision_from, quiet
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Subcommands) -> None:
     parser = commands.add_parser("explain", help="show the route that a frozen model takes, and why")
     parser.add_argument("model", metavar="NAME", help="a folder or Hugging Face name")
     parser.add_argument("--skip-padding", action="store_true", help="as freeze's skip_padding=True")

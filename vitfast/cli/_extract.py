@@ -3,16 +3,15 @@
 import argparse
 import os
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from vitfast.cli._detector_options import add_extractor_options, extractor_options, report
-from vitfast.cli._options import printable
+from vitfast.cli._options import Subcommands, printable
 from vitfast.io import BATCH, COUNT
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Subcommands) -> None:
     parser = commands.add_parser(
         "extract",
         help="write pictures' region features for OSCAR+",

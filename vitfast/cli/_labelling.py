@@ -6,21 +6,25 @@ import json
 from functools import partial
 from typing import Any, NamedTuple
 
-from vitfast.cli._options import add_precision_option, add_white_option, precision_from
-from vitfast.cli._options import quiet as _quiet
+from vitfast.cli._options import (
+    OptionGroup,
+    Subcommands,
+    add_precision_option,
+    add_white_option,
+    precision_from,
+    quiet,
+)
 from vitfast.cli._training import add_evaluation_options, add_training_options, settings_from
 from vitfast.io import PIXELS, TOKENS
 from vitfast.training import Run, train
 
-PICTURES, TABLE = (
-    "a folder with a folder of pictures for each class",
-    "a table (TSV, CSV, JSON or JSON Lines)",
-)
+PICTURES = "a folder with a folder of pictures for each class"
+TABLE = "a table (TSV, CSV, JSON or JSON Lines)"
 
 
 class Family(NamedTuple):
     package: str  # which offers its `Commands`
-    name: str
+    models: str  # which it takes, for the help
     pictures: bool
     text: bool
 
@@ -29,7 +33,7 @@ class Family(NamedTuple):
         return ", or ".join([PICTURES] * self.pictures + [TABLE] * self.text)
 
 
-def add_labelling(actions: Any, family: Family) -> dict[str, argparse.ArgumentParser]:
+def add_labelling(actions: Subcommands, family: Family) -> dict[str, argparse.ArgumentParser]:
     summaries = {
         "finetune": "learn classes, or scores",
         "evaluate": "score a model on held-out data",
@@ -41,20 +45,11 @@ def add_labelling(actions: Any, family: Family) -> dict[str, argparse.ArgumentPa
         parser.set_defaults(image_size=None, augment=False, regression=False, classes=None, white=None)
         add_model(parser, family)
         if family.pictures and family.text:
-            option(
-                parser,
-                "--head",
-                "the task head's name (default: the last trained, or image or text)",
-                metavar="NAME",
-            )
+            text = "the task head's name (default: the last trained, or image or text)"
+            option(parser, "--head", text, metavar="NAME")
         if family.text:
-            option(
-                parser,
-                "--columns",
-                "a table's one or two texts and its label, if not GLUE's",
-                nargs="+",
-                metavar="NAME",
-            )
+            text = f"a table's one or two texts{' and its label' * (name != 'predict')}, if not GLUE's"
+            option(parser, "--columns", text, nargs="+", metavar="NAME")
             usual = "the model's own" if name == "finetune" else "as in training, or the model's own"
             option(parser, "--max-length", f"tokens in a text (default: {usual})", type=TOKENS, metavar="N")
 
@@ -69,14 +64,8 @@ def add_labelling(actions: Any, family: Family) -> dict[str, argparse.ArgumentPa
     option(evaluate, "--data", family.data, [], nargs="+", metavar="PATH", required=is_needed)
     unlabelled = " or ".join(["a folder of pictures"] * family.pictures + [TABLE] * family.text)
     option(predict, "--data", unlabelled, metavar="PATH", required=True)
-    option(
-        predict,
-        "--out",
-        "the TSV or .csv to write, with GLUE's columns first",
-        dest="predictions",
-        metavar="FILE",
-        required=True,
-    )
+    text = "the TSV or .csv to write, with GLUE's columns first"
+    option(predict, "--out", text, dest="predictions", metavar="FILE", required=True)
     option(predict, "--scores", "add each class's probability", action="store_true")
     for parser in (evaluate, predict):
         add_precision_option(parser)
@@ -85,7 +74,9 @@ def add_labelling(actions: Any, family: Family) -> dict[str, argparse.ArgumentPa
 
 
 def add_model(parser: argparse.ArgumentParser, family: Family) -> None:
-    option(parser, "--model", f"a {family.name}'s folder or Hugging Face name", metavar="NAME", required=True)
+    option(
+        parser, "--model", f"a folder or Hugging Face name, of {family.models}", metavar="NAME", required=True
+    )
     if family.pictures:
         add_white_option(parser)
 
@@ -98,23 +89,23 @@ def add_data(parser: argparse.ArgumentParser, family: Family, kind: str) -> None
         add_augment(parser)
 
 
-def add_augment(group: Any) -> None:
+def add_augment(group: OptionGroup) -> None:
     option(
         group, "--augment", "crop and mirror pictures at random", True, action=argparse.BooleanOptionalAction
     )
 
 
-def option(group: Any, flag: str, text: str, default: Any = None, **details: Any) -> None:
+def option(group: OptionGroup, flag: str, text: str, default: object = None, **details: Any) -> None:
     if default is not None:
         details["default"] = default
     group.add_argument(flag, help=f"{text} (default: {default})" if default else text, **details)
 
 
 def run(family: Family, action: str, args: argparse.Namespace) -> None:
-    process = Run(settings := settings_from(args))
+    process = Run(settings_from(args))
     args.precision = precision_from(args)
-    with _quiet():
-        work = getattr(importlib.import_module(family.package).Commands(args), action)
-        metrics = train(work(settings), settings) if action in ("pretrain", "finetune") else work(process)
+    with quiet():
+        work = getattr(importlib.import_module(family.package).Commands(args, process), action)
+        metrics = train(work(), process.settings) if action in ("pretrain", "finetune") else work()
     if metrics and process.rank == 0:
         print(json.dumps(metrics, indent=2))

@@ -4,11 +4,13 @@ import argparse
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 
 from vitfast.io import COUNT, WHITE
+
+Subcommands = argparse._SubParsersAction
+OptionGroup = argparse._ActionsContainer  # a parser, or a group of its options
 
 positive = COUNT
 
@@ -26,18 +28,20 @@ def precision_from(args: argparse.Namespace) -> str | None:
     return None if precision == "float32" else precision
 
 
-def add_white_option(parser: argparse._ActionsContainer) -> None:
+def add_white_option(parser: OptionGroup) -> None:
     text = "the value of white in pictures of 16 bits or more, such as 4095 (default: as their depth says)"
     parser.add_argument("--white", type=WHITE, metavar="X", help=text)
 
 
-def add_fields_option(parser: Any) -> None:
+def add_fields_option(parser: OptionGroup) -> None:
     """`--set`, whose value is a list of (field, value)."""
-    details: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "FIELD=VALUE"}
-    parser.add_argument("--set", type=_field, help="change fields of the model's config.json", **details)
+    text = "change fields of the model's config.json"
+    parser.add_argument(
+        "--set", type=_field, nargs="+", action="extend", default=[], metavar="FIELD=VALUE", help=text
+    )
 
 
-def _field(text: str) -> tuple[str, Any]:
+def _field(text: str) -> tuple[str, object]:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
         raise argparse.ArgumentTypeError(f"expected FIELD=VALUE, not {text!r:.80}")

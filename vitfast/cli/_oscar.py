@@ -8,12 +8,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vitfast.cli._no_effect import warn_of_no_effect
-from vitfast.cli._options import add_fields_option, add_precision_option, positive, precision_from, printable
+from vitfast.cli._options import (
+    Subcommands,
+    add_fields_option,
+    add_precision_option,
+    positive,
+    precision_from,
+    printable,
+)
 from vitfast.cli._training import add_evaluation_options, add_training_options, settings_from
 from vitfast.io import BATCH, SHARE
 
 if TYPE_CHECKING:
-    from vitfast.oscar import Options
+    from vitfast.oscar import Layout, Options
 
 _TASKS = {
     "vqa": ("answer questions, with soft scores", "questions, such as train2014_qla_mrcnn.json"),
@@ -30,7 +37,7 @@ _FROM_RECIPE = dict.fromkeys(("steps", "epochs", "batch_size", "lr", "weight_dec
 _SWITCH = argparse.BooleanOptionalAction
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Subcommands) -> None:
     oscar = commands.add_parser("oscar", help="train and run OSCAR+ on region features")
     actions = oscar.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _add_corpus(actions.add_parser("corpus", help="make a pre-training corpus from extracted features"))
@@ -152,7 +159,7 @@ def _add_task(parser: argparse.ArgumentParser, task: str) -> None:
         add("--min-constraints-to-satisfy", type=int, choices=range(4), default=2, help="(default: 2)")
 
 
-def _given(args: argparse.Namespace, kind: Any) -> dict[str, Any]:
+def _given(args: argparse.Namespace, kind: "type[Layout | Options]") -> dict[str, Any]:
     names = (field.name for field in dataclasses.fields(kind))
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from vitfast.cli._detector_options import add_extractor_options, extractor_options, report
-from vitfast.cli._options import positive, precision_from, printable
+from vitfast.cli._options import Subcommands, positive, precision_from, printable
 from vitfast.io import find_images, open_image
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _WHERE_FROM = {
 }
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Subcommands) -> None:
     caption = commands.add_parser("caption", help="caption pictures")
     caption.add_argument("images", nargs="+", metavar="IMAGE", help="a picture, or a folder of them")
     caption.add_argument("--num-beams", type=positive, default=5, metavar="N", help="(default: %(default)s)")
@@ -65,7 +65,7 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
 def _caption(args: argparse.Namespace) -> int:
     from vitfast.vinvl import Captioner
 
-    paths, results = find_images(args.images), list[dict[str, Any]]()
+    paths, results = find_images(args.images), list[dict[str, object]]()
     captioner = Captioner(**_options(args))
     for path, regions in _readable(captioner.extractor, paths, results):
         caption = captioner(regions, args.num_beams, args.constrained)
@@ -103,7 +103,7 @@ def _match(args: argparse.Namespace) -> int:
         scored = Matcher(**_options(args))(picture, args.texts)
         print(json.dumps([one._asdict() for one in scored], indent=2) if args.json else ranked(scored))
         return 0
-    paths, results = find_images([args.image]), list[dict[str, Any]]()
+    paths, results = find_images([args.image]), list[dict[str, object]]()
     matcher = Matcher(**_options(args))
     for path, regions in _readable(matcher.extractor, paths, results):
         scored = matcher(regions, args.texts)
@@ -114,7 +114,7 @@ def _match(args: argparse.Namespace) -> int:
 
 
 def _readable(
-    extractor: "RegionExtractor", paths: list[Path], results: list[dict[str, Any]]
+    extractor: "RegionExtractor", paths: list[Path], results: list[dict[str, object]]
 ) -> "Iterator[tuple[Path, Regions]]":
     """The other pictures are reported, and their errors join the `results`."""
     progress = tqdm(paths, unit="picture", disable=len(paths) == 1 or None, leave=False)
@@ -126,7 +126,7 @@ def _readable(
             yield path, regions
 
 
-def _conclude(args: argparse.Namespace, results: list[dict[str, Any]]) -> int:
+def _conclude(args: argparse.Namespace, results: list[dict[str, object]]) -> int:
     if args.json:
         print(json.dumps(results, indent=2))
     return int(any("error" in result for result in results))

@@ -4,13 +4,12 @@ import argparse
 import json
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from PIL import ExifTags, Image
 
 from vitfast.cli._detector_options import add_extractor_options, extractor_options, report
-from vitfast.cli._labelling import _quiet
-from vitfast.cli._options import positive, precision_from, printable
+from vitfast.cli._options import Subcommands, positive, precision_from, printable, quiet
 from vitfast.io import BATCH, open_image, pictures_in, result_file
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ _MOST_DRAWN = 1000
 _FOR_RANKING_AGAIN = "detector", "shortlist", "label_map", "nms_filter", "set"
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Subcommands) -> None:
     parser = commands.add_parser(
         "search",
         help="find pictures by text",
@@ -53,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.draw:
         _check_sheet(args)
-    with _quiet(), result_file(args.draw) if args.draw else nullcontext() as sheet:
+    with quiet(), result_file(args.draw) if args.draw else nullcontext() as sheet:
         matcher = _matcher(args)
         options = {name: getattr(args, name) for name in ("device", "dtype", "batch_size", "white")}
         index = PhotoIndex(args.folder, args.encoder, args.index, precision=precision_from(args), **options)

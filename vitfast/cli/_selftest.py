@@ -2,12 +2,12 @@
 
 import argparse
 import time
-from typing import Any
 
+from vitfast.cli._options import Subcommands
 from vitfast.ops import run_checks
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Subcommands) -> None:
     commands.add_parser("selftest", help="check every kernel against its reference").set_defaults(run=run)
 
 

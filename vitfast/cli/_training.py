@@ -4,11 +4,10 @@ import argparse
 import dataclasses
 import os
 import warnings
-from typing import Any
 
 from vitfast.cli._config import add_config_option
 from vitfast.cli._no_effect import warn_of_no_effect
-from vitfast.cli._options import add_device_options
+from vitfast.cli._options import OptionGroup, add_device_options
 from vitfast.io import limits_of
 from vitfast.training import Settings, check_out
 
@@ -31,7 +30,7 @@ _OPTIONS = {
 }
 
 
-def add_training_options(parser: argparse.ArgumentParser, **defaults: Any) -> None:
+def add_training_options(parser: argparse.ArgumentParser, **defaults: float | None) -> None:
     """`defaults` replace those of `Settings`. One that is None is left for `settings_from` to fill."""
     group = parser.add_argument_group("training")
     group.add_argument("--out", required=True, metavar="DIR", help="for the model, checkpoints and logs")
@@ -39,31 +38,31 @@ def add_training_options(parser: argparse.ArgumentParser, **defaults: Any) -> No
     _add(parser, group, list(_OPTIONS), defaults)
 
 
-def add_evaluation_options(parser: argparse.ArgumentParser, **defaults: Any) -> None:
+def add_evaluation_options(parser: argparse.ArgumentParser, **defaults: float | None) -> None:
     _add(parser, parser, ["batch_size", "workers", "timeout"], defaults)
 
 
-def settings_from(args: argparse.Namespace, **recipe: Any) -> Settings:
+def settings_from(args: argparse.Namespace, **recipe: float) -> Settings:
     """The parsed options, with `recipe` for those that are None. `--epochs` wins over a recipe's steps."""
     names = (field.name for field in dataclasses.fields(Settings))
     given = {name: value for name in names if (value := getattr(args, name, None)) is not None}
-    recipe = {**getattr(args, "default_length", {}), **recipe}
+    defaults = {**getattr(args, "default_length", {}), **recipe}
     if "out" in given and given.get("epochs") == 0 and "steps" not in given:
         warnings.warn("--epochs 0 only evaluates, and saves no model", stacklevel=1)
     if "epochs" in given:
-        recipe.pop("steps", None)
+        defaults.pop("steps", None)
     if os.environ.get("RANK", "0") == "0":
         warn_of_no_effect(args)
         if "out" in given:
             check_out(given["out"], args.resume)
-    return Settings(**{**recipe, **given})
+    return Settings(**defaults | given)
 
 
 def _add(
     parser: argparse.ArgumentParser,
-    group: argparse._ActionsContainer,
+    group: OptionGroup,
     names: list[str],
-    defaults: dict[str, Any],
+    defaults: dict[str, float | None],
 ) -> None:
     length = {name: defaults[name] for name in ("steps", "epochs") if defaults.get(name) is not None}
     parser.set_defaults(default_length=length)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from vitfast.cli._detector_options import add_set_option, detector_dtype
 from vitfast.cli._no_effect import warn_of_no_effect
 from vitfast.cli._options import (
+    Subcommands,
     add_device_options,
     add_precision_option,
     add_white_option,
@@ -35,7 +36,7 @@ _FROM_SOLVER = (
 )
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Subcommands) -> None:
     parser = commands.add_parser("vinvl", help="train and score the object and attribute detector")
     actions = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _add_merge(actions.add_parser("merge", help="build a corpus and vocabulary from annotation files"))

@@ -3,19 +3,18 @@
 import argparse
 from argparse import BooleanOptionalAction
 from functools import partial
-from typing import Any
 
 from vitfast.cli._labelling import PICTURES, Family, add_augment, add_labelling, option, run
-from vitfast.cli._options import add_white_option
+from vitfast.cli._options import Subcommands, add_white_option
 from vitfast.cli._training import add_training_options
 from vitfast.io import BATCH, COUNT, MODEL_LIMITS, PIXELS, SHARE, TOKENS
 
-VIT_BERT = Family("vitfast.vit_bert", "ViT-BERT", pictures=True, text=True)
+VIT_BERT = Family("vitfast.vit_bert", "a ViT-BERT", pictures=True, text=True)
 _TEXT = "UTF-8 text files, or folders of .txt files"
 _MASK_RATE = "the share of tokens to predict"
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Subcommands) -> None:
     parser = commands.add_parser("vit-bert", help="train one encoder for images and for text")
     actions = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     _add_pretrain(actions.add_parser("pretrain", help="learn from labelled images and plain text, unpaired"))

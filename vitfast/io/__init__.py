@@ -1,7 +1,7 @@
 """Reading users' files and writing ours. The names here are for the rest of vitfast."""
 
 from vitfast.io._checkpoints import check_finite, check_source, load_complete, load_partly, loading
-from vitfast.io._folders import files_in, is_hidden
+from vitfast.io._folders import file_named_in, files_in, is_hidden
 from vitfast.io._hw import picture_size
 from vitfast.io._images import (
     WHITE,

@@ -3,9 +3,12 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def check_source(name: str | os.PathLike[str]) -> None:
@@ -29,8 +32,11 @@ def loading(name: str | os.PathLike[str], part: str) -> Iterator[None]:
 
 
 def load_partly(
-    model_class: Any, name: str | os.PathLike[str], may_lack: tuple[str, ...], **options: Any
-) -> tuple[Any, list[str]]:
+    model_class: "type[PreTrainedModel]",
+    name: str | os.PathLike[str],
+    may_lack: tuple[str, ...],
+    **options: object,
+) -> "tuple[PreTrainedModel, list[str]]":
     """`model_class.from_pretrained`, and the weights that it left random. They must have these prefixes."""
     with loading(name, "weights"):
         model, report = model_class.from_pretrained(name, output_loading_info=True, **options)
@@ -41,8 +47,11 @@ def load_partly(
 
 
 def load_complete(
-    model_class: Any, name: str | os.PathLike[str], may_lack: tuple[str, ...] = (), **options: Any
-) -> Any:
+    model_class: "type[PreTrainedModel]",
+    name: str | os.PathLike[str],
+    may_lack: tuple[str, ...] = (),
+    **options: object,
+) -> "PreTrainedModel":
     return load_partly(model_class, name, may_lack, **options)[0]
 
 

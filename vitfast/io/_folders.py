@@ -1,4 +1,4 @@
-"""Searching a folder at any depth."""
+"""Finding files: in a folder at any depth, or by the name that a yaml gives."""
 
 import os
 import warnings
@@ -37,6 +37,19 @@ def files_in(folder: str | os.PathLike[str], suffixes: Container[str]) -> list[s
             elif entry.is_symlink() and not os.path.exists(entry):
                 warnings.warn(f"{entry.path} is passed over: the link leads nowhere", stacklevel=2)
     return sorted(found, key=lambda path: path.split(os.sep))
+
+
+def file_named_in(yaml: Path, field: str, name: object) -> Path:
+    """Oscar's yamls name a file from the working directory, or from their own folder."""
+    found = [path for path in (Path(str(name)), yaml.parent / str(name)) if path.is_file()]
+    if not found:
+        raise FileNotFoundError(f"{yaml}: its {field} file, {name}, does not exist")
+    if not found[0].samefile(found[-1]):
+        raise ValueError(
+            f"{yaml}: its {field} file may be {found[0].absolute()} or {found[1]}. "
+            "Write its whole path there, or run the command from another folder"
+        )
+    return found[0]
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:

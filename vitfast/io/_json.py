@@ -35,7 +35,7 @@ def json_items(path: str | os.PathLike[str]) -> Iterator[Any]:
             raise ValueError(f"{path}, item {count + 1}: not valid JSON ({reason})") from error
 
 
-def _events(file: TextIO) -> Iterator[tuple[str, Any]]:
+def _events(file: TextIO) -> Iterator[tuple[str, object]]:
     """ijson's memory grows with the square of the depth. Its own floats come with a limit on integers."""
     depth = unparsed = 0
 

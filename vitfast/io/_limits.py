@@ -13,7 +13,9 @@ import typing
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+
+Number = TypeVar("Number")
 
 
 @dataclass(frozen=True)
@@ -28,16 +30,16 @@ class Range:
             return f"a whole number from {self.least:,} to {self.most:,}"
         return f"a number from {self.least:,.12g} to {self.most:,.12g}"
 
-    def __contains__(self, value: Any) -> bool:
+    def __contains__(self, value: object) -> bool:
         kind = numbers.Integral if isinstance(self.most, int) else numbers.Real
         return isinstance(value, kind) and self.least <= typing.cast(float, value) <= self.most
 
-    def check(self, name: str, value: Any) -> Any:
+    def check(self, name: str, value: Number) -> Number:
         if value not in self:
             raise ValueError(f"{name} must be {self}, not {value!r:.40}")
         return value
 
-    def __call__(self, text: str) -> Any:
+    def __call__(self, text: str) -> float:
         """A flag's value."""
         try:
             return self.check("", type(self.most)(text))
@@ -77,21 +79,21 @@ MODEL_LIMITS = {  # under transformers' names
 
 
 @functools.cache
-def limits_of(kind: Any) -> dict[str, Range]:
+def limits_of(kind: type) -> dict[str, Range]:
     """The ranges that a class's fields are annotated with."""
     hints = typing.get_type_hints(kind, include_extras=True)
     notes = ((name, note) for name, hint in hints.items() for note in getattr(hint, "__metadata__", ()))
     return {name: note for name, note in notes if isinstance(note, Range)}
 
 
-def check_fields(settings: Any) -> None:
+def check_fields(settings: object) -> None:
     """For the `__post_init__` of a dataclass whose fields are `Annotated[int, Range(...)]`."""
     whole = {name: int(x) for name, x in vars(settings).items() if isinstance(x, float) and x.is_integer()}
-    kind: Any = type(settings)
+    kind: type = type(settings)
     check_limits(vars(settings) | whole, limits_of(kind))  # a script may say steps=1e4
 
 
-def check_limits(values: Mapping[str, Any], limits: Mapping[str, Range], prefix: str = "") -> None:
+def check_limits(values: Mapping[str, object], limits: Mapping[str, Range], prefix: str = "") -> None:
     """A value may be absent, None, or a list of numbers. `prefix` goes before its name in a refusal."""
     for name, allowed in limits.items():
         if (value := values.get(name)) is not None:

@@ -63,7 +63,7 @@ def read_json(path: str | os.PathLike[str], kind: type | tuple[type, ...] = dict
     return value
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
@@ -94,11 +94,11 @@ def _parse_yaml(text: str, convert: bool) -> Any:
     return loader.construct_document(root)
 
 
-def _children(value: Any) -> Iterable[Any]:
+def _children(value: object) -> Iterable[object]:
     return value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
 
 
-def check_extent(root: Any, children: Callable[[Any], Iterable[Any]] = _children) -> None:
+def check_extent(root: object, children: Callable[[object], Iterable[object]] = _children) -> None:
     """Walk a level at a time, counting a shared value wherever it appears, and stop at the limits."""
     level, room = [root], MOST_SETTINGS
     for _ in range(DEEPEST_SETTINGS):

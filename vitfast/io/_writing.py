@@ -15,7 +15,7 @@ STAGE_PREFIX = ".writing-"
 MODEL_FILES = (  # weights in any framework's form, and what is saved beside them
     *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.onnx", "*.index.json"),
     *("config.json", "*_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.txt", "vocab.json", "merges.txt", "*.model", "fine-tuning.json"),
+    *("vocab.txt", "vocab.json", "merges.txt", "*.model", "fine-tuning.json", "vitfast_task.json"),
 )
 
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")

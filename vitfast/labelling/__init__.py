@@ -1,8 +1,8 @@
 """Giving pictures and sentences a class or a score: the data, metrics and commands that the models share."""
 
 from vitfast.labelling._commands import Commands
-from vitfast.labelling._examples import Batch
-from vitfast.labelling._labeller import IMAGE_HEAD, TEXT_HEAD, HeldOut, Labeller, Labelling
+from vitfast.labelling._examples import Labelling, Prediction
+from vitfast.labelling._labeller import IMAGE_HEAD, TEXT_HEAD, Labeller
 from vitfast.labelling._loading import (
     check_length,
     load_config,
@@ -23,7 +23,7 @@ from vitfast.labelling._pixels import (
     pixels_for,
     vision_config,
 )
-from vitfast.labelling._record import Training, read_record
+from vitfast.labelling._record import HeadRecord, read_record
 from vitfast.labelling._sentences import Sentences
 
 __all__: list[str] = []

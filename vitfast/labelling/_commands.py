@@ -5,51 +5,49 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import vitfast
-from vitfast.io import find_images, result_file
-from vitfast.labelling._labeller import IMAGE_HEAD, TEXT_HEAD, HeldOut, Labeller, Labelling
+from vitfast.io import find_images
+from vitfast.labelling._examples import Labelling
+from vitfast.labelling._labeller import IMAGE_HEAD, TEXT_HEAD, Labeller
 from vitfast.labelling._labels import REGRESSION
-from vitfast.labelling._loading import load_config, tokens_for
+from vitfast.labelling._loading import tokens_for
 from vitfast.labelling._one_head import gives_one_answer
 from vitfast.labelling._pictures import ImageFolder, Pictures
+from vitfast.labelling._pixels import Pixels
 from vitfast.labelling._predictions import write_predictions
-from vitfast.labelling._record import Training, read_record
+from vitfast.labelling._record import HeadRecord, read_record
 from vitfast.labelling._sentences import Sentences
-from vitfast.training import Run, Settings
+from vitfast.training import HeldOut, Run, evaluate, predictions_file, stored_recipe
 
 _RECIPE = ("head", "image_size", "augment", "columns", "white")
-_LENGTH_BEFORE_RECORDS = 128
 
 
 class Commands:
     """A family says how its model is loaded.
 
     Attributes:
-        begun: the folder of the run that is being resumed. That run keeps what it took from its model and
-            its data when it began: its classes, its length and its image processor.
+        begun: the recipe of the run that is being resumed, or nothing. That run keeps what it took from its
+            model and its data when it began: its classes, its length and its image processor.
     """
 
-    def __init__(self, args: Namespace) -> None:
-        self.args = args
-        resumes = getattr(args, "resume", False) and any(Path(args.out).glob("checkpoints/*.safetensors"))
-        self.begun: str | None = args.out if resumes and Path(args.out, "config.json").exists() else None
+    def __init__(self, args: Namespace, run: Run) -> None:
+        self.args, self.run = args, run
+        self.begun = stored_recipe(args.out) if run.settings.resume else {}
 
     def load(self, to_train: bool) -> Labeller:
         raise NotImplementedError
 
-    def finetune(self, settings: Settings) -> Labelling:
+    def finetune(self) -> Labelling:
         args, is_folder = self.args, os.path.isdir(self.args.train)
         if is_folder and args.regression:
             raise ValueError(f"--regression needs a table, but {args.train} is a folder")
         if args.classes and (args.regression or not 2 <= len(set(args.classes)) == len(args.classes)):
             raise ValueError("--classes must be two or more different names, and excludes --regression")
-        torch.manual_seed(settings.seed)
+        torch.manual_seed(self.run.settings.seed)
         self._open(to_train=True)
         labeller, head = self.labeller, self._head_for(args.train)
         if mixed := [path for path in args.eval if os.path.isdir(path) != is_folder]:
@@ -57,44 +55,43 @@ class Commands:
         labeller.record.pop(head, None)
         classes = REGRESSION if args.regression else args.classes
         if self.begun:
-            classes = classes or labeller.classes_in(load_config(self.begun), head)
-            length = read_record(self.begun).get(head, Training()).max_length or _LENGTH_BEFORE_RECORDS
-            labeller.record[head] = Training(max_length=length)
+            classes = classes or self.begun.get("the classes")
+            labeller.record[head] = HeadRecord(max_length=self.begun.get("max_length"))
         data = self._labelled(args.train, head, classes, training=True)
         if (places := labeller.places_of(data.classes, head)) and not classes:
             data.move_classes(places)
         labeller.prepare_head(head, data.classes)
-        _say(_description(data, is_kept=bool(places or self.begun)))
+        self._say(_description(data, is_kept=bool(places or self.begun)))
 
         options = {name: getattr(args, name) for name in _RECIPE}
         if isinstance(data, Sentences):
             options["max_length"] = length = data.tokens.max_length
-            labeller.record[head] = Training(data.columns, length, data.spellings)
+            labeller.record[head] = HeadRecord(data.columns, length, data.spellings)
         else:
-            labeller.record[head] = Training(white=args.white)
-        return Labelling(labeller, head, data, self.held_out(args.eval), options)
+            labeller.record[head] = HeadRecord(white=args.white)
+        return Labelling(labeller, data, self.held_out(args.eval), options)
 
-    def evaluate(self, run: Run) -> dict[str, float]:
+    def evaluate(self) -> dict[str, float]:
         self._open(to_train=False)
-        sets = self.held_out(self.args.data)
-        self._freeze(run)
-        return self.labeller.evaluate(sets, run)
+        held_out = self.held_out(self.args.data)
+        self._freeze()
+        return evaluate(self.labeller, held_out, self.run)
 
-    def predict(self, run: Run) -> None:
-        source, scores = self.args.data, self.args.scores
-        with result_file(self.args.predictions, source) if run.rank == 0 else nullcontext() as out:
+    def predict(self) -> None:
+        args, source = self.args, self.args.data
+        with predictions_file(self.run, args.predictions, args.model, source) as out:
             self._open(to_train=False)
             head = self._head_for(source)
-            classes = [self.training_of(head).spellings.get(name, name) for name in self._classes_of(head)]
-            if scores and len(classes) == 1:
+            classes = [self.record_of(head).spellings.get(name, name) for name in self._classes_of(head)]
+            if args.scores and len(classes) == 1:
                 warnings.warn("--scores has no effect: the model's prediction is a score", stacklevel=1)
             data: Pictures | Sentences
             if os.path.isdir(source):
-                data = Pictures(find_images([source]), **self._picture_options(head))
+                data = Pictures(find_images([source]), self._pixels(), head=head, white=self._white(head))
             else:
                 data = self._sentences(source, head, labelled=False)
-            self._freeze(run)
-            found = self.labeller.predict(HeldOut("", head, data), run, scores and len(classes) > 1)
+            self._freeze()
+            found = data.predict(self.labeller, self.run, probabilities=args.scores and len(classes) > 1)
             if out:
                 write_predictions(out, found, classes, data, source)
 
@@ -102,21 +99,21 @@ class Commands:
         names = [Path(path).stem for path in paths]
         names = [""] if len(paths) == 1 else names if len(set(names)) == len(names) else list(paths)
         return [
-            HeldOut(name, head := self._head_for(path), self._labelled(path, head, self._classes_of(head)))
+            HeldOut(self._labelled(path, head := self._head_for(path), self._classes_of(head)), name)
             for name, path in zip(names, paths, strict=True)
         ]
 
-    def training_of(self, head: str) -> Training:
-        return self.labeller.record.get(head, Training())
+    def record_of(self, head: str) -> HeadRecord:
+        return self.labeller.record.get(head, HeadRecord())
 
     def _open(self, to_train: bool) -> None:
-        self.labeller = self.load(to_train)
+        self.labeller, self._is_training = self.load(to_train), to_train
         self.labeller.record = read_record(self.args.model)
         if not to_train and not gives_one_answer(config := self.labeller.model.config):
             raise ValueError(f"{self.args.model} is for {config.problem_type}, but a row takes one answer")
 
-    def _freeze(self, run: Run) -> None:
-        vitfast.freeze(self.labeller.model.to(run.device), precision=self.args.precision)
+    def _freeze(self) -> None:
+        vitfast.freeze(self.labeller.model.to(self.run.device), precision=self.args.precision)
 
     def _head_for(self, path: str) -> str:
         if not os.path.exists(path):
@@ -125,7 +122,7 @@ class Commands:
         if (self.labeller.pixels if is_folder else self.labeller.tokenizer) is None:
             raise ValueError(f"{path}: this model needs {'a table' if is_folder else 'a folder of pictures'}")
         trained = [head for head, how in record.items() if (not how.max_length if is_folder else how.columns)]
-        remembered = trained[-1] if trained and not hasattr(self.args, "train") else None
+        remembered = trained[-1] if trained and not self._is_training else None
         return self.args.head or remembered or (IMAGE_HEAD if is_folder else TEXT_HEAD)
 
     def _classes_of(self, head: str) -> list[str]:
@@ -138,28 +135,33 @@ class Commands:
     ) -> ImageFolder | Sentences:
         if not os.path.isdir(path):
             return self._sentences(path, head, classes=classes)
-        augment = training and self.args.augment
-        return ImageFolder(
-            path, classes=classes, training=training, augment=augment, **self._picture_options(head)
-        )
+        options = {
+            "white": self._white(head),
+            "training": training,
+            "augment": training and self.args.augment,
+        }
+        return ImageFolder(path, self._pixels(), classes, head=head, **options)
 
-    def _picture_options(self, head: str) -> dict[str, Any]:
-        return {"pixels": self.labeller.pixels, "white": self.args.white or self.training_of(head).white}
+    def _pixels(self) -> Pixels:
+        assert self.labeller.pixels is not None  # or `_head_for` has refused the folder
+        return self.labeller.pixels
 
-    def _sentences(self, path: str, head: str, **options: Any) -> Sentences:
-        labeller, how = self.labeller, self.training_of(head)
-        tokens = tokens_for(labeller.model, labeller.tokenizer, self.args.max_length or how.max_length)
-        data = Sentences(path, tokens, columns=self.args.columns, usual=how.columns, **options)
-        if not how.columns and not hasattr(
-            self.args, "train"
-        ):  # nothing tells whether it is a model of pairs
-            _say(f"{path}: reading the columns {', '.join(data.columns)}")
+    def _white(self, head: str) -> float | None:
+        return self.args.white or self.record_of(head).white
+
+    def _sentences(
+        self, path: str, head: str, classes: Sequence[str] | None = None, labelled: bool = True
+    ) -> Sentences:
+        args, labeller, how = self.args, self.labeller, self.record_of(head)
+        tokens = tokens_for(labeller.model, labeller.tokenizer, args.max_length or how.max_length)
+        data = Sentences(path, tokens, classes, args.columns, head=head, usual=how.columns, labelled=labelled)
+        if not how.columns and not self._is_training:  # nothing tells whether it is a model of pairs
+            self._say(f"{path}: reading {data.kind}")
         return data
 
-
-def _say(text: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print(text, file=sys.stderr)
+    def _say(self, text: str) -> None:
+        if self.run.rank == 0:
+            print(text, file=sys.stderr)
 
 
 def _description(data: ImageFolder | Sentences, is_kept: bool) -> str:

@@ -43,15 +43,11 @@ def tokenizer_of(name: str) -> PreTrainedTokenizerBase | None:
 def positions_in(model: PreTrainedModel) -> int:
     """The most tokens in a text. RoBERTa and its relatives number theirs from after the padding's index."""
     for name, table in model.named_modules():
-        if (
-            name.endswith("position_embeddings")
-            and isinstance(table, nn.Embedding)
-            and table.padding_idx is not None
-        ):
+        is_positions = name.endswith("position_embeddings")
+        if is_positions and isinstance(table, nn.Embedding) and table.padding_idx is not None:
             return table.num_embeddings - table.padding_idx - 1
-    return int(
-        min(getattr(model.config.get_text_config(), "max_position_embeddings", TOKENS.most), TOKENS.most)
-    )
+    stated = getattr(model.config.get_text_config(), "max_position_embeddings", TOKENS.most)
+    return int(min(stated, TOKENS.most))
 
 
 def check_length(length: int, model: PreTrainedModel, owner: str, flag: str = "--max-length") -> int:

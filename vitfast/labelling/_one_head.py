@@ -3,18 +3,16 @@
 import copy
 import inspect
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 import vitfast
 from vitfast.io import load_partly, loading
-from vitfast.labelling._examples import Batch
 from vitfast.labelling._labeller import Labeller
 from vitfast.labelling._pixels import Pixels
+from vitfast.training import Batch
 
 _ONE_ANSWER = (None, "single_label_classification")
 
@@ -28,8 +26,8 @@ class OneHead(Labeller):
 
     def __init__(
         self,
-        auto: Any,
-        model: Any,
+        auto: type[AutoModel],
+        model: PreTrainedModel,
         is_trained: bool,
         tokenizer: PreTrainedTokenizerBase | None = None,
         pixels: Pixels | None = None,
@@ -41,15 +39,12 @@ class OneHead(Labeller):
         self._outputs = _output_names(auto, model.config)
         super().__init__(vitfast.fuse(model), tokenizer, pixels)
 
-    def classes_in(self, config: PreTrainedConfig, head: str) -> list[str]:
-        return [config.id2label[index] for index in range(config.num_labels)]
-
     def classes(self, head: str) -> list[str] | None:
-        return super().classes(head) if self._is_trained else None
+        return _classes_in(self.model.config) if self._is_trained else None
 
     def add_head(self, head: str, classes: Sequence[str]) -> None:
         self.name_classes(head, classes)
-        shapes = blank(self._auto, self.model.config)
+        shapes = _without_weights(self._auto, self.model.config)
         for name in self._outputs:
             shape = shapes.get_submodule(name)
             layer = nn.Linear(shape.in_features, shape.out_features, shape.bias is not None)
@@ -61,7 +56,7 @@ class OneHead(Labeller):
 
     def name_classes(self, head: str, classes: Sequence[str]) -> None:
         config = self.model.config
-        if list(classes) != self.classes_in(config, head) or not gives_one_answer(config):
+        if list(classes) != _classes_in(config) or not gives_one_answer(config):
             _set_classes(config, classes)
             config.problem_type = "regression" if len(classes) == 1 else "single_label_classification"
 
@@ -73,12 +68,12 @@ class OneHead(Labeller):
 
 
 def load_classifier(
-    auto: Any, name: str, config: PreTrainedConfig, to_train: bool, **options: Any
-) -> tuple[Any, bool]:
+    auto: type[AutoModel], name: str, config: PreTrainedConfig, to_train: bool, **options: object
+) -> tuple[PreTrainedModel, bool]:
     """The model, and whether its head is trained for `auto`'s task. For inference, it must be."""
     task, saved_as = auto.__name__.partition("AutoModel")[2], config.architectures or []
     with loading(name, "config"):
-        shapes = blank(auto, config)
+        shapes = _without_weights(auto, config)
     options = {"config": config, "dtype": torch.float32, "use_kernels": False} | options
     model, missing = load_partly(auto, name, _added_to_base(shapes) if to_train else (), **options)
     # A tagger's head has the name and the shape of a classifier's.
@@ -92,10 +87,13 @@ def gives_one_answer(config: PreTrainedConfig) -> bool:
     return config.num_labels == 1 or config.problem_type in _ONE_ANSWER
 
 
-def blank(auto: Any, config: PreTrainedConfig) -> Any:
-    """The model's modules, with no memory behind their weights."""
+def _without_weights(auto: type[AutoModel], config: PreTrainedConfig) -> PreTrainedModel:
     with torch.device("meta"):
         return auto.from_config(copy.deepcopy(config))
+
+
+def _classes_in(config: PreTrainedConfig) -> list[str]:
+    return [config.id2label[index] for index in range(config.num_labels)]
 
 
 def _set_classes(config: PreTrainedConfig, classes: Sequence[str]) -> None:
@@ -105,18 +103,18 @@ def _set_classes(config: PreTrainedConfig, classes: Sequence[str]) -> None:
         vars(config).pop(timms_own, None)
 
 
-def _output_names(auto: Any, config: PreTrainedConfig) -> list[str]:
+def _output_names(auto: type[AutoModel], config: PreTrainedConfig) -> list[str]:
     """The layers whose width is the number of classes."""
     widths = []
     for classes in ("ab", "abc"):
         _set_classes(config := copy.deepcopy(config), classes)
-        layers = blank(auto, config).named_modules()
+        layers = _without_weights(auto, config).named_modules()
         widths.append({name: layer.out_features for name, layer in layers if isinstance(layer, nn.Linear)})
     return [name for name, width in widths[0].items() if widths[1][name] != width]
 
 
 def _added_to_base(model: nn.Module) -> tuple[str, ...]:
     """The prefixes of weights that pre-training need not have made: the head's, and a pooler's."""
-    bases = [name for name, part in model.named_children() if isinstance(part, transformers.PreTrainedModel)]
+    bases = [name for name, part in model.named_children() if isinstance(part, PreTrainedModel)]
     heads = [name for name, _ in model.named_children() if bases and name not in bases]
     return tuple(f"{name}." for name, _ in model.named_modules() if name in heads or name.endswith(".pooler"))

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
 from vitfast.io import UnknownWhiteError, is_hidden, is_picture, open_image, pictures_in
-from vitfast.labelling._examples import Batch, Examples
+from vitfast.labelling._examples import Examples, Prediction
+from vitfast.labelling._labeller import IMAGE_HEAD
 from vitfast.labelling._names import find_classes, match_classes, plain_name
 from vitfast.labelling._pixels import Box, Pixels
-from vitfast.training import fingerprint
+from vitfast.training import Batch, fingerprint
 
 _SPLITS = {"val", "valid", "validation", "test", "dev"}
 _SMALLEST_CROP, _WIDEST_CROP = 0.5, 4 / 3  # of the picture's area, and of its aspect ratio
@@ -36,11 +36,12 @@ class Pictures(Examples):
         files: Sequence[str | Path],
         pixels: Pixels,
         *,
+        head: str = IMAGE_HEAD,
         white: float | None = None,
         training: bool = False,
         augment: bool = False,
     ) -> None:
-        self.files, self.pixels, self.labels = files, pixels, None
+        self.files, self.pixels, self.head, self.labels = files, pixels, head, None
         self.white, self.training, self.augment = white, training, augment
 
     def fingerprint(self) -> str:
@@ -64,8 +65,8 @@ class Pictures(Examples):
                 index = (index + 1) % len(self)
         return self._example(index)
 
-    def collate(self, examples: list[Batch]) -> Batch:
-        return default_collate(examples)
+    def score(self, predictions: list[Prediction]) -> dict[str, float]:
+        return {"accuracy": super().score(predictions)["accuracy"]}
 
     def _example(self, index: int) -> Batch:
         image = open_image(self.files[index], self.white)
@@ -106,10 +107,8 @@ def _indices(root: str | os.PathLike[str], folders: list[str], classes: Sequence
     indices = find_classes(folders, classes or folders)
     seen: dict[object, str] = {}
     for name, index in zip(folders, indices, strict=True):
-        if (
-            index is not None
-            and (twin := seen.setdefault(index if classes else plain_name(name), name)) != name
-        ):
+        twin = name if index is None else seen.setdefault(index if classes else plain_name(name), name)
+        if twin != name:
             raise ValueError(
                 f"{root}: {twin!r} and {name!r} may be one class: join them, or list both with --classes"
             )

@@ -3,16 +3,15 @@
 import copy
 import inspect
 import os
-from typing import Any
 
 import numpy as np
 import transformers
 from PIL import Image
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import BaseImageProcessor, PreTrainedConfig
 
 from vitfast.io import PIXELS, Range, check_limits, loading
-from vitfast.labelling._examples import Batch
+from vitfast.training import Batch
 
 Box = tuple[float, float, float, float]
 
@@ -29,7 +28,7 @@ class Pixels:
         size: the width and height of what it gives, or None if it gives patches of any arrangement.
     """
 
-    def __init__(self, processor: Any, channels: int = 3) -> None:
+    def __init__(self, processor: BaseImageProcessor, channels: int = 3) -> None:
         if channels not in _MODES:
             raise ValueError(f"the model must take pictures of 1 or 3 channels, not {channels}")
         self.processor, self.channels = processor, channels
@@ -80,16 +79,15 @@ def pixels_for(model: nn.Module, name: str, side: int | None = None) -> Pixels:
     if config.model_type in ("vit", "vit-bert") and not _has_processor(name):
         return Pixels(image_processor(config), config.num_channels)
     processor = load_processor(name)
-    if (
-        side and getattr(processor, "do_resize", True) is False
-    ):  # which changes no picture that the model takes
+    if side and getattr(processor, "do_resize", True) is False:
+        # This changes no picture that the model could take as it is.
         processor.do_resize, processor.size = True, type(processor.size)(height=side, width=side)
     with loading(name, "image processor"):
         pixels = Pixels(processor, getattr(config, "num_channels", 3))
     return pixels.at_side(side) if side else pixels
 
 
-def vision_config(config: PreTrainedConfig) -> Any:
+def vision_config(config: PreTrainedConfig) -> PreTrainedConfig:
     return getattr(config, "vision_config", config)
 
 
@@ -99,7 +97,7 @@ def has_fixed_size(model: nn.Module) -> bool:
     return any("interpolate_pos_encoding" in inspect.signature(part.forward).parameters for part in models)
 
 
-def load_processor(name: str) -> Any:
+def load_processor(name: str) -> BaseImageProcessor:
     with loading(name, "image processor"):
         processor = transformers.AutoImageProcessor.from_pretrained(
             name, backend="pil", trust_remote_code=False
@@ -113,7 +111,7 @@ def load_processor(name: str) -> Any:
     return processor
 
 
-def normalisation_of(name: str) -> tuple[Any, Any]:
+def normalisation_of(name: str) -> tuple[float | list[float], float | list[float]]:
     """A ViT's mean and deviation of pixels from 0 to 1: numbers, or one for each channel."""
     if not _has_processor(name):
         return 0.5, 0.5
@@ -123,7 +121,7 @@ def normalisation_of(name: str) -> tuple[Any, Any]:
     return (np.array(mean) / white).tolist(), (np.array(std) / white).tolist()
 
 
-def image_processor(config: PreTrainedConfig) -> Any:
+def image_processor(config: PreTrainedConfig) -> BaseImageProcessor:
     """ViT's own: the whole picture, between -1 and 1."""
     halves, size = [0.5] * config.num_channels, {"height": config.image_size, "width": config.image_size}
     return transformers.ViTImageProcessorPil(size=size, image_mean=halves, image_std=halves)

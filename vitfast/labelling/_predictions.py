@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vitfast.io import write_csv
-from vitfast.labelling._labeller import Prediction
+from vitfast.labelling._examples import Prediction
 from vitfast.labelling._pictures import Pictures
 from vitfast.labelling._sentences import Sentences
 

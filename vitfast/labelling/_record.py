@@ -10,7 +10,7 @@ _FILE, _VERSION = "fine-tuning.json", 2  # version 1 is the same, without `white
 
 
 @dataclass
-class Training:
+class HeadRecord:
     """A head that reads pictures has no `max_length`."""
 
     columns: list[str] = field(default_factory=list)
@@ -30,7 +30,7 @@ class Training:
         )
 
 
-Record = dict[str, Training]  # by head, the latest last
+Record = dict[str, HeadRecord]  # by head, the latest last
 
 
 def read_record(model: str) -> Record:
@@ -39,7 +39,7 @@ def read_record(model: str) -> Record:
     match read_json(path):
         case {"version": 1 | 2, "heads": dict(heads)}:
             with suppress(TypeError):
-                record = {head: Training(**how) for head, how in heads.items()}
+                record = {head: HeadRecord(**how) for head, how in heads.items()}
                 if all(how.is_valid() for how in record.values()):
                     return record
     raise ValueError(f"{path} is damaged, or from a later vitfast: delete it, and give its options by hand")

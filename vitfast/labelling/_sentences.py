@@ -5,15 +5,15 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import BatchEncoding, PreTrainedTokenizerBase
 
 from vitfast.io import NoHeaderError, Row, read_lines, read_table
-from vitfast.labelling._examples import Batch, Examples
+from vitfast.labelling._examples import Examples
+from vitfast.labelling._labeller import TEXT_HEAD
 from vitfast.labelling._labels import LabelColumn
-from vitfast.training import fingerprint
+from vitfast.training import Batch, fingerprint
 
 # The texts, then the label. Pairs come first, so that half of one is never taken for a single sentence.
 _LAYOUTS = (
@@ -28,6 +28,7 @@ _LAYOUTS = (
     ("sentence", "label"),  # SST-2
     ("text", "label"),
 )
+_LABELS = {layout[-1].casefold() for layout in _LAYOUTS}
 _COLA_ROW = re.compile(r"[^\t]*\t[01]\t[^\t]*\t[^\t]+")  # source, label, the author's mark, sentence
 _COLA_HEADER = ("source", "label", "mark", "sentence")
 _COUNTED_AT_ONCE = 256
@@ -55,7 +56,7 @@ class Tokens:
                 f"{source}: {cut:,} of {len(texts):,} rows are cut to {self.max_length} tokens", stacklevel=1
             )
 
-    def _encode(self, texts: Sequence[Sequence[str]], length: int, **options: Any) -> Any:
+    def _encode(self, texts: Sequence[Sequence[str]], length: int, **options: object) -> BatchEncoding:
         columns = map(list, zip(*texts, strict=True))
         return self.tokenizer(
             *columns, truncation=True, max_length=length, split_special_tokens=True, **options
@@ -79,11 +80,13 @@ class Sentences(Examples):
         classes: Sequence[str] | None = None,
         columns: Sequence[str] | None = None,
         *,
+        head: str = TEXT_HEAD,
         usual: Sequence[str] = (),
         labelled: bool = True,
     ) -> None:
+        self.head = head
         if columns and not labelled:
-            columns = columns[: len(usual) - 1 if usual else 2]  # those of training may be given again
+            columns = _without_label(columns, usual)
         if columns is not None and not 1 + labelled <= len(set(columns)) == len(columns) <= 2 + labelled:
             raise ValueError(f"columns must name one or two texts and then the label, not {list(columns)}")
         self.path, self.tokens, self.rows = path, tokens, list(_read(path, columns, usual, labelled))
@@ -101,6 +104,7 @@ class Sentences(Examples):
         for name in text_columns:
             if not any(row.values[name] for row in self.rows):
                 raise ValueError(f"{path}: the column {name} is empty")
+        self.kind = _kind(text_columns)
         self.texts = [[row.values[name] for name in text_columns] for row in self.rows]
         self.labels = None
         if labelled:
@@ -127,6 +131,14 @@ class Sentences(Examples):
         if self.labels is not None:
             batch["labels"] = torch.tensor([self.labels[index] for index in examples])
         return batch
+
+
+def _without_label(columns: Sequence[str], usual: Sequence[str]) -> Sequence[str]:
+    """The columns of training may be given again for a table with no labels."""
+    if usual:
+        return columns[: len(usual) - 1]
+    has_label = len(columns) > 1 and columns[-1].casefold() in _LABELS
+    return columns[:-1] if has_label else columns[:2]
 
 
 def _kind(columns: Sequence[str]) -> str:

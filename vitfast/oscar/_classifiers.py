@@ -29,7 +29,7 @@ class _Classifier(Pretrained):
         position_ids: Tensor | None = None,
         head_mask: Tensor | None = None,
         img_feats: Tensor | None = None,
-    ) -> tuple[Any, ...]:
+    ) -> tuple[Tensor, ...]:
         """Returns the loss if there are labels, the logits, and what the config adds.
 
         Args:

@@ -60,7 +60,7 @@ class BertConfig:
 
     pretrained_config_archive_map: ClassVar[dict[str, str]] = {}  # scripts list its keys in their help
 
-    def __init__(self, vocab_size_or_config_json_file: int | PathLike = 30522, *args: Any, **fields: Any):
+    def __init__(self, vocab_size_or_config_json_file: int | PathLike = 30522, *args: object, **fields: Any):
         source = vocab_size_or_config_json_file
         is_file = isinstance(source, (str, os.PathLike))
         stored = read_settings(source, "json") if is_file else {"vocab_size": source}  # type: ignore[arg-type]
@@ -133,7 +133,7 @@ class BertConfig:
         return self.to_json_string()
 
 
-def check_config(config: Any) -> None:
+def check_config(config: BertConfig) -> None:
     """The fields that are there have usable values. A file or a flag may have given them any."""
     sizes = {name: getattr(config, name) for name in LIMITS if hasattr(config, name)}
     for name, value in sizes.items():
@@ -145,7 +145,7 @@ def check_config(config: Any) -> None:
         SHARE.check("config.img_layer_norm_eps", eps)
 
 
-def required(config: Any, name: str, purpose: str) -> Any:
+def required(config: BertConfig, name: str, purpose: str) -> Any:
     if (value := getattr(config, name, None)) is None:
         raise ValueError(f"config.{name} must be set: {purpose}")
     return value

@@ -34,7 +34,7 @@ class Heads(nn.Module):
         if contrast_classes:
             self.seq_relationship = nn.Linear(config.hidden_size, contrast_classes)
 
-    def forward(self, sequence: Tensor, pooled: Tensor | None = None) -> Any:
+    def forward(self, sequence: Tensor, pooled: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         logits = self.predictions(sequence)
         return logits if pooled is None else (logits, self.seq_relationship(pooled))
 
@@ -76,7 +76,7 @@ class BertImgForPreTraining(_LanguageModel):
         img_feats: Tensor | None = None,
         *,
         masked_only: bool = False,
-    ) -> tuple[Any, ...]:
+    ) -> tuple[Tensor, ...]:
         """Returns (token logits, contrast logits, ...); with both labels, between the total and token losses.
 
         Args:
@@ -125,7 +125,7 @@ class BertForImageCaptioning(Generation, _LanguageModel):
             not getattr(self.config, "freeze_embedding", False)
         )
 
-    def forward(self, *args: Any, is_decode: bool = False, **kwargs: Any) -> tuple[Any, ...]:
+    def forward(self, *args: Any, is_decode: bool = False, **kwargs: Any) -> tuple[Tensor, ...]:
         """`encode_forward` or `generate`.
 
         Args:
@@ -146,7 +146,7 @@ class BertForImageCaptioning(Generation, _LanguageModel):
         head_mask: Tensor | None = None,
         is_training: bool = True,
         encoder_history_states: Sequence[Tensor] | None = None,
-    ) -> tuple[Any, ...]:
+    ) -> tuple[Tensor, ...]:
         """Returns (loss, logits at `masked_pos`, ...), or without `is_training` (the text's logits, ...).
 
         Args:

@@ -23,6 +23,7 @@ from vitfast.oscar._pretrained import read_weights
 from vitfast.oscar._recipes import RECIPES
 from vitfast.oscar._setup import ANSWER_FILES, Setup, read_answers
 from vitfast.oscar._tokenizer import BertTokenizer
+from vitfast.training import Recipe, fingerprint
 
 _SOURCE = "OSCAR+"
 
@@ -36,7 +37,7 @@ class Pipeline:
         _check_fit(model.config, tokenizer, setup)
 
     @classmethod
-    def load(cls, checkpoint: PathLike, task: str, answers: PathLike | None = None, **layout: Any) -> Self:
+    def load(cls, checkpoint: PathLike, task: str, answers: PathLike | None = None, **layout: object) -> Self:
         """From a folder or a Hugging Face name. It refuses a checkpoint that would leave a weight random.
 
         Args:
@@ -65,6 +66,16 @@ class Pipeline:
         self.tokenizer.save_pretrained(folder)
         self.setup.save(folder)
 
+    def recipe(self) -> Recipe:
+        setup, tokenizer = self.setup, self.tokenizer
+        return {
+            "task": setup.task,
+            **dataclasses.asdict(setup.layout),
+            **self.model.config.to_dict(),
+            "the vocabulary": fingerprint(tokenizer.ids_to_tokens, tokenizer.do_lower_case),
+            "the answer set": fingerprint(list((setup.answers or {}).items())),
+        }
+
     def to(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> Self:
         """`dtype` is that of autocast."""
         self.model.to(device)
@@ -81,7 +92,7 @@ class Pipeline:
             yield
 
     def caption(
-        self, images: Sequence[Image], constrained: bool = False, num_beams: int = 5, **options: Any
+        self, images: Sequence[Image], constrained: bool = False, num_beams: int = 5, **options: object
     ) -> list[tuple[str, float]]:
         """A caption and its confidence for each image. `constrained` makes it name the surest objects."""
         batch = self._batch([self.inputs.caption_prompt(image) for image in images])
@@ -92,7 +103,7 @@ class Pipeline:
             texts, scores = self.generate(batch, num_beams=num_beams, **options)
         return list(zip(texts, check_finite(scores.exp().cpu(), _SOURCE).tolist(), strict=True))
 
-    def generate(self, batch: Mapping[str, Tensor], **options: Any) -> tuple[list[str], Tensor]:
+    def generate(self, batch: Mapping[str, Tensor], **options: object) -> tuple[list[str], Tensor]:
         """Texts and mean log-probabilities, for a batch of `caption_prompt`s and maybe their machines."""
         tokenizer, layout = self.tokenizer, self.setup.layout
         ids, scores = self.model(
@@ -197,7 +208,7 @@ def model_class(setup: Setup) -> Any:
     return ImageBertForSequenceClassification if joined else RECIPES[setup.task].model_class
 
 
-def _check_fit(config: Any, tokenizer: BertTokenizer, setup: Setup) -> None:
+def _check_fit(config: BertConfig, tokenizer: BertTokenizer, setup: Setup) -> None:
     layout, limit = setup.layout, config.max_position_embeddings
     if len(tokenizer) > config.vocab_size:
         raise ValueError(f"the tokenizer has {len(tokenizer)} tokens, but the model only {config.vocab_size}")

@@ -44,7 +44,7 @@ class Pretrained(nn.Module):
     config_class, base_model_prefix = BertConfig, "bert"
     _may_change_shape: tuple[str, ...] = ()  # prefixes of weights that start fresh if the stored do not fit
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: BertConfig) -> None:
         super().__init__()
         check_config(config)
         self.config = config
@@ -77,7 +77,7 @@ class Pretrained(nn.Module):
         cls,
         pretrained_model_name_or_path: PathLike,
         *,
-        config: Any = None,
+        config: BertConfig | None = None,
         state_dict: Mapping[str, Tensor] | None = None,
         cache_dir: PathLike | None = None,
         from_tf: bool = False,

@@ -13,10 +13,10 @@ _LARGE_WIDTH = 1024
 class Recipe(NamedTuple):
     layout: Layout
     model_class: Any
-    config: dict[str, Any]
+    config: dict[str, object]
     training: dict[str, Any]  # fields of `Settings`; a fine-tuning batch is that of one rank
     eval_batch_size: int
-    large: dict[str, Any]  # what a large model changes in `config` and `training`
+    large: dict[str, object]  # what a large model changes in `config` and `training`
     constant_rate: bool = False  # after the warm-up, instead of a linear decay
 
     def sized(self, config: BertConfig) -> "Recipe":
@@ -28,7 +28,7 @@ class Recipe(NamedTuple):
         )
 
 
-def _tuning(batch_size: int, lr: float, epochs: int, warmup: int = 0) -> dict[str, Any]:
+def _tuning(batch_size: int, lr: float, epochs: int, warmup: int = 0) -> dict[str, float]:
     return {"batch_size": batch_size, "lr": lr, "epochs": epochs, "warmup": warmup, "weight_decay": 0.05}
 
 

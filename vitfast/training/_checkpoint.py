@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from vitfast.io import STAGE_PREFIX, current_recipe, staged_folder
+from vitfast.training._recipe import Recipe
 
 FORMAT, VERSION = "vitfast-training-state", 1
 
@@ -49,7 +50,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         return _decode(tree, file)
 
 
-def stored_recipe(out: str | os.PathLike[str]) -> dict[str, Any]:
+def stored_recipe(out: str | os.PathLike[str]) -> Recipe:
     """That of the run in a folder, or nothing if it holds none. No tensor is read."""
     if not (found := checkpoints(Path(out))):
         return {}
@@ -71,7 +72,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, safe_open]]:
         raise ValueError(f"{path} is damaged ({error}). Remove it to resume from the one before") from error
 
 
-def _encode(value: Any, name: str, tensors: dict[str, Tensor], storages: set[int]) -> Any:
+def _encode(value: object, name: str, tensors: dict[str, Tensor], storages: set[int]) -> object:
     if isinstance(value, Tensor):
         storage = value.untyped_storage().data_ptr()
         tensor = value.detach().to("cpu", copy=storage in storages)  # safetensors refuses tied weights
@@ -86,7 +87,7 @@ def _encode(value: Any, name: str, tensors: dict[str, Tensor], storages: set[int
     return value
 
 
-def _decode(node: Any, file: safe_open) -> Any:
+def _decode(node: object, file: safe_open) -> Any:
     match node:
         case {"tensor": name}:
             return torch.clone(file.get_tensor(name))  # not a view of a file that will be removed

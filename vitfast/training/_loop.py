@@ -19,7 +19,7 @@ from vitfast.training._checkpoint import checkpoints, load_checkpoint, remove_un
 from vitfast.training._folder import METRICS_NAME, claimed, record_launch
 from vitfast.training._log import Log
 from vitfast.training._order import derive_seed, seed_host
-from vitfast.training._recipe import changes
+from vitfast.training._recipe import Recipe, changes
 from vitfast.training._replica import Replica
 from vitfast.training._run import Run
 from vitfast.training._settings import Settings
@@ -77,7 +77,7 @@ class _Loop:
         self.rates = [group["lr"] for group in self.optimizer.param_groups]
         self.params = [param for group in self.optimizer.param_groups for param in group["params"]]
 
-    def start(self) -> Iterator[Any]:
+    def start(self) -> Iterator[object]:
         """Take up the last checkpoint, if there is one. Returns the batches from there on."""
         run, task = self.run, self.task
         found = [] if self.out is None else checkpoints(self.out)
@@ -104,7 +104,7 @@ class _Loop:
             run._replica = Replica(task.model, self.params, run.device)
         return batches
 
-    def step(self, batches: list[Any], log: Log) -> None:
+    def step(self, batches: list[object], log: Log) -> None:
         run, optimizer, scaler = self.run, self.optimizer, self.run.scaler
         self._seed("step")
         factor = self.task.schedule(run)
@@ -127,6 +127,7 @@ class _Loop:
         scaler.step(optimizer)
         scaler.update()
         self.task.model.zero_grad()
+        optimizer.zero_grad()  # it may train more than the model
         run.step += 1
         log.step(logged, lr=optimizer.param_groups[0]["lr"], gradient_norm=size)
 
@@ -183,7 +184,7 @@ class _Loop:
             self.run.scaler.load_state_dict(state["scaler"])
         self.task.load_state_dict(state["task"])
 
-    def _recipe(self) -> dict[str, Any]:
+    def _recipe(self) -> Recipe:
         sources = {"the data's (examples, batch size)": self.run._sources}
         return json.loads(json.dumps({**self.run.settings.recipe(), **sources, **self.task.recipe()}))
 

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import random
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ import torch
 
 class Examples(Protocol):
     def __len__(self) -> int: ...
-    def __getitem__(self, index: int, /) -> Any: ...
+    def __getitem__(self, index: int, /) -> object: ...
 
 
 def derive_seed(*parts: object) -> int:
@@ -42,7 +42,7 @@ class Seeded(torch.utils.data.Dataset):
     def __init__(self, data: Examples, seed: int) -> None:
         self.data, self.seed = data, seed
 
-    def __getitem__(self, key: tuple[int, int]) -> Any:
+    def __getitem__(self, key: tuple[int, int]) -> object:
         index, position = key
         seed_host(derive_seed(self.seed, "example", position))
         return self.data[index]

@@ -2,13 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+Recipe = dict[str, Any]  # JSON values, by the name that a refusal gives them
 
 _PREFIX = "sha256:"
 _BLOCK, _BLOCKS = 2**16, 64
@@ -28,12 +33,12 @@ def fingerprint(*parts: object) -> str:
     return _PREFIX + digest.hexdigest()[:16]
 
 
-def config_recipe(config: Any) -> dict[str, Any]:
+def config_recipe(config: "PreTrainedConfig") -> Recipe:
     """The fields of a model's config, for `Task.recipe`."""
     return {f"config.{name}": value for name, value in config.to_dict().items() if name not in _BOOKKEEPING}
 
 
-def changes(before: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+def changes(before: Recipe, now: Recipe, prefix: str = "") -> Iterator[str]:
     """An entry that the checkpoint lacks is taken on trust, so that one of an earlier version resumes."""
     for key, new in now.items():
         name, old = prefix + key, before.get(key, new)

@@ -57,7 +57,15 @@ class Run:
         warmup = self.settings.warmup
         return round(warmup * self.steps if warmup < 1 else warmup)
 
-    def autocast(self) -> AbstractContextManager[Any]:
+    def pass_size(self, batch_size: int | None = None) -> int:
+        """The examples in one pass of one rank.
+
+        Args:
+            batch_size: examples a step over all ranks, by default that of the settings.
+        """
+        return math.ceil((batch_size or self.settings.batch_size) / self.ranks / self.settings.accumulate)
+
+    def autocast(self) -> torch.autocast:
         dtype = self.settings.dtype
         return torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32)
 
@@ -155,7 +163,7 @@ class Run:
             collate: makes a batch of a list of examples.
             batch_size: for each rank, by default that of a training pass.
         """
-        size = batch_size or math.ceil(self.settings.batch_size / self.ranks / self.settings.accumulate)
+        size = batch_size or self.pass_size()
         starts = range(0, len(data), size)[self.rank :: self.ranks]
         keys = ([(i, i) for i in range(start, min(start + size, len(data)))] for start in starts)
         batches = self._load(Seeded(data, 0), keys, collate)

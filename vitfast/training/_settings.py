@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 
@@ -71,7 +71,7 @@ class Settings:
         """
         return self.steps or math.ceil(self.epochs * examples / self.batch_size)
 
-    def recipe(self) -> dict[str, Any]:
+    def recipe(self) -> dict[str, float]:
         """The settings that a resumed run may not change."""
         names = "batch_size", "lr", "weight_decay", "warmup", "clip", "seed"
         return {name: getattr(self, name) for name in names}

@@ -11,10 +11,20 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
+from vitfast.training._recipe import Recipe
 from vitfast.training._run import Run
 from vitfast.training._settings import Settings
 
 Sample = str | Image.Image
+
+
+def decay_groups(model: nn.Module) -> list[dict[str, object]]:
+    """For an optimizer: the matrices, and then the biases and norms, which have no weight decay."""
+    params = [param for param in model.parameters() if param.requires_grad]
+    return [
+        {"params": [param for param in params if param.dim() > 1]},
+        {"params": [param for param in params if param.dim() <= 1], "weight_decay": 0.0},
+    ]
 
 
 class Task:
@@ -129,11 +139,7 @@ class Task:
         Args:
             settings: the run's, with `lr` and `weight_decay`.
         """
-        params = [param for param in self.model.parameters() if param.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": [param for param in params if param.dim() > 1]},
-            {"params": [param for param in params if param.dim() <= 1], "weight_decay": 0.0},
-        ]
+        groups = decay_groups(self.model)
         return torch.optim.AdamW(groups, settings.lr, weight_decay=settings.weight_decay, fused=True)
 
     def schedule(self, run: Run) -> float:
@@ -155,7 +161,7 @@ class Task:
         if hasattr(self.model, "save_pretrained"):
             self.model.save_pretrained(folder)  # type: ignore[operator]
 
-    def recipe(self) -> dict[str, Any]:
+    def recipe(self) -> Recipe:
         """Whatever else decides the result, and so may not change in a resumed run, as JSON values.
 
         It is asked for once, before the first step. Give teachers and data by their `fingerprint`.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vitfast.io import TsvFile, parse_json, picture_size, read_lines, read_settings
+from vitfast.io import TsvFile, file_named_in, parse_json, picture_size, read_lines, read_settings
 from vitfast.vinvl._pictures import TsvPicture, open_picture
 
 
@@ -59,7 +59,4 @@ class Dataset:
     def _file(self, field: str) -> Path:
         if not isinstance(name := self._names.get(field), str):
             raise ValueError(f"{self.path}: expected a data set's yaml, whose {field} names a TSV file")
-        for path in (Path(name), self.path.parent / name):
-            if path.is_file():
-                return path
-        raise FileNotFoundError(f"{self.path}: its {field} file, {name}, does not exist")
+        return file_named_in(self.path, field, name)

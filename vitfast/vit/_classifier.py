@@ -9,7 +9,8 @@ from torch.utils.data import default_collate
 
 import vitfast
 from vitfast.io import check_finite, loading
-from vitfast.labelling import Batch, Pixels, load_classifier, load_config, load_processor, vision_config
+from vitfast.labelling import Pixels, load_classifier, load_config, load_processor, vision_config
+from vitfast.training import Batch
 from vitfast.vit._pooled import classifier_kind
 from vitfast.vit._rollout import lit, rollout
 

@@ -1,31 +1,25 @@
 """`vitfast vit`: predict masked patches, or learn classes."""
 
 import copy
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import (
     MODEL_FOR_MASKED_IMAGE_MODELING_MAPPING,
+    AutoModel,
     AutoModelForMaskedImageModeling,
     PreTrainedConfig,
+    PreTrainedModel,
 )
 
 import vitfast
 from vitfast import labelling
-from vitfast.io import check_finite, check_model_size, find_images, load_complete, loading
-from vitfast.labelling import (
-    IMAGE_HEAD,
-    Batch,
-    HeldOut,
-    Labeller,
-    Labelling,
-    OneHead,
-    Pictures,
-    Pixels,
-    vision_config,
-)
-from vitfast.training import Run, Settings
+from vitfast.io import check_model_size, find_images, load_complete, loading
+from vitfast.labelling import Labeller, OneHead, Pictures, Pixels, Prediction, vision_config
+from vitfast.training import Batch, FineTuning, HeldOut, Run
 from vitfast.vit._pooled import classifier_kind
 
 
@@ -38,13 +32,13 @@ class Commands(labelling.Commands):
         else:
             model, is_trained = labelling.load_classifier(kind, name, config, to_train)
         model = self._at_size(kind, model)
-        return OneHead(kind, model, is_trained, pixels=self._pixels(model))
+        return OneHead(kind, model, is_trained, pixels=self._pixels_of(model))
 
-    def pretrain(self, settings: Settings) -> Labelling:
+    def pretrain(self) -> FineTuning:
         args, config, kind = self.args, self._config(), AutoModelForMaskedImageModeling
         if type(config) not in MODEL_FOR_MASKED_IMAGE_MODELING_MAPPING:
             raise ValueError(f"{args.model} is a {config.model_type} model, which has no decoder of patches")
-        torch.manual_seed(settings.seed)
+        torch.manual_seed(self.run.settings.seed)
         new = ("decoder.", f"{config.model_type}.embeddings.mask_token")
         if args.from_scratch:
             model = self._new(kind, config)
@@ -53,17 +47,16 @@ class Commands(labelling.Commands):
                 kind, args.model, new, config=config, dtype=torch.float32, use_kernels=False
             )
         model = self._at_size(kind, model)
-        pixels = self._pixels(model)
-        restorer = Restorer(vitfast.fuse(model), pixels=pixels)
+        pixels = self._pixels_of(model)
 
         def masked(path: str, **options: bool) -> MaskedPictures:
             files = find_images([path])
             return MaskedPictures(args.mask_rate, model.config, files, pixels, white=args.white, **options)
 
-        held_out = [HeldOut(path if args.eval[1:] else "", IMAGE_HEAD, masked(path)) for path in args.eval]
+        held_out = [HeldOut(masked(path), path if args.eval[1:] else "") for path in args.eval]
         data = masked(args.train, training=True, augment=args.augment)
         options = {name: getattr(args, name) for name in ("mask_rate", "augment", "white")}
-        return Labelling(restorer, IMAGE_HEAD, data, held_out, options)
+        return FineTuning(Labeller(vitfast.fuse(model), pixels=pixels), data, held_out, options)
 
     def _config(self) -> PreTrainedConfig:
         config = labelling.load_config(self.args.model)
@@ -78,14 +71,16 @@ class Commands(labelling.Commands):
                 vision_config(config).image_size = side
         return config
 
-    def _new(self, kind: Any, config: PreTrainedConfig) -> Any:
+    def _new(self, kind: type[AutoModel], config: PreTrainedConfig) -> PreTrainedModel:
         with loading(self.args.model, "config"):
             return kind.from_config(config).float()
 
-    def _pixels(self, model: nn.Module) -> Pixels:
-        return labelling.pixels_for(model, self.begun or self.args.model, self.args.image_size)
+    def _pixels_of(self, model: nn.Module) -> Pixels:
+        args = self.args
+        is_saved = self.begun and Path(args.out, "config.json").exists()  # it is written after the checkpoint
+        return labelling.pixels_for(model, args.out if is_saved else args.model, args.image_size)
 
-    def _at_size(self, kind: Any, model: Any) -> Any:
+    def _at_size(self, kind: type[AutoModel], model: PreTrainedModel) -> PreTrainedModel:
         """With its positions interpolated for good, if it does not do that for each picture."""
         side = self.args.image_size
         if not side or not labelling.has_fixed_size(model) or side == vision_config(model.config).image_size:
@@ -112,15 +107,15 @@ class MaskedPictures(Pictures):
     def __getitem__(self, index: int) -> Batch:
         return super().__getitem__(index) | {"bool_masked_pos": torch.randperm(self.patches) < self.hidden}
 
+    def predict(
+        self, labeller: Labeller, run: Run, batch_size: int | None = None, probabilities: bool = False
+    ) -> list[Prediction]:
+        """Each picture's answer is its batch's loss: the mean absolute error of the masked pixels."""
 
-class Restorer(Labeller):
-    def loss(self, batch: Batch, head: str) -> Tensor:
-        """The mean absolute error of the masked patches' pixels."""
-        return self.model(**batch).loss
+        def of_batch(batch: Batch) -> list[Prediction]:
+            return [Prediction(float(labeller.model(**batch).loss))] * len(batch["pixel_values"])
 
-    def score(self, held_out: HeldOut, run: Run) -> dict[str, float]:
-        losses = held_out.map(
-            lambda batch: [float(self.model(**batch).loss)] * len(batch["pixel_values"]), run
-        )
-        check_finite(torch.tensor(losses), held_out.name or "--eval")
-        return {"loss": sum(losses) / len(losses)}
+        return self.checked(run.map(of_batch, self, self.collate, batch_size))
+
+    def score(self, predictions: list[Prediction]) -> dict[str, float]:
+        return {"loss": fmean(prediction.answer for prediction in predictions)}

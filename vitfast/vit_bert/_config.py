@@ -1,7 +1,6 @@
 """ViT-BERT's settings."""
 
 from dataclasses import field
-from typing import Any
 
 from transformers import AutoConfig, BertConfig
 
@@ -31,7 +30,7 @@ class ViTBertConfig(BertConfig):
     format_version: int = FORMAT_VERSION
 
     @classmethod
-    def base(cls, **changes: Any) -> "ViTBertConfig":
+    def base(cls, **changes: object) -> "ViTBertConfig":
         """The sizes of BERT-base and ViT-B/16, which are also the defaults.
 
         Args:
@@ -40,7 +39,7 @@ class ViTBertConfig(BertConfig):
         return cls(**changes)
 
     @classmethod
-    def large(cls, **changes: Any) -> "ViTBertConfig":
+    def large(cls, **changes: object) -> "ViTBertConfig":
         """The sizes of BERT-large and ViT-L/16.
 
         Args:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers import PreTrainedModel
 
 from vitfast.bert import BertModel
 from vitfast.labelling import match_classes
@@ -84,9 +85,9 @@ def _widened(logits: Tensor) -> Tensor:
 
 
 class _Teacher(nn.Module):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
-        self.model: Any = model.requires_grad_(False).eval()
+        self.model = model.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
@@ -99,7 +100,7 @@ class TextTeacher(_Teacher):
         model: a `BertForMaskedLM` or `BertForPreTraining`, of transformers or vitfast.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         if not hasattr(getattr(model, "cls", None), "predictions"):
             raise ValueError(
                 f"a text teacher needs BERT's vocabulary head, and {type(model).__name__} has none"
@@ -142,7 +143,7 @@ class ImageTeacher(_Teacher):
 
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         classes: Sequence[str],
         mean: float | Sequence[float] = 0.5,
         std: float | Sequence[float] = 0.5,

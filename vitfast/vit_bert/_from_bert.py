@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from typing import Any
 
 import transformers
+from transformers import PreTrainedModel
 
 from vitfast.io import loading
 from vitfast.labelling import load_config
@@ -19,7 +19,7 @@ _PROJECTIONS = {
 }
 
 
-def load_bert(name: str | os.PathLike[str]) -> Any:
+def load_bert(name: str | os.PathLike[str]) -> PreTrainedModel:
     """A BERT with its vocabulary head, or a bare one if the checkpoint has none."""
     config = load_config(name, "bert")
     with loading(name, "weights"):
@@ -31,7 +31,7 @@ def load_bert(name: str | os.PathLike[str]) -> Any:
     return bert.bert if report["missing_keys"] else bert
 
 
-def copy_bert(bert: Any, model: Any) -> None:
+def copy_bert(bert: PreTrainedModel, model: PreTrainedModel) -> None:
     pairs = [(model.text_embeddings, bert.base_model.embeddings)]
     if hasattr(bert, "cls"):
         pairs.append((model.vocabulary_head, bert.cls.predictions))

@@ -1,9 +1,9 @@
 """Teachers by name, refused at once if they do not fit the student."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from vitfast.bert import BertForMaskedLM
 from vitfast.io import load_complete
@@ -12,8 +12,9 @@ from vitfast.vit import ViTForImageClassification
 from vitfast.vit_bert._distillation import ImageTeacher, TextTeacher
 
 
-def load_text_teacher(name: str, tokenizer: Any, student: Any) -> TextTeacher:
-    """`student` is the student's config."""
+def load_text_teacher(
+    name: str, tokenizer: PreTrainedTokenizerBase, student: PreTrainedConfig
+) -> TextTeacher:
     config = load_config(name, "bert")
     if config.vocab_size != student.vocab_size:
         raise ValueError(

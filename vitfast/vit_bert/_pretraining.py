@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitfast.labelling import IMAGE_HEAD, ImageFolder, Labelling
-from vitfast.training import Run, fingerprint
+from vitfast.labelling import IMAGE_HEAD, ImageFolder, Labeller
+from vitfast.training import Batch, FineTuning, HeldOut, Recipe, Run, fingerprint
 from vitfast.vit_bert._distillation import (
     UNLABELLED,
     Blend,
@@ -15,13 +15,12 @@ from vitfast.vit_bert._distillation import (
     TextTeacher,
     cross_entropy,
 )
-from vitfast.vit_bert._labeller import NEXT_SENTENCE, text_inputs
 from vitfast.vit_bert._masking import IterativeMasking
 from vitfast.vit_bert._model import MASKED_TOKENS, ViTBert
-from vitfast.vit_bert._text import MaskedText
+from vitfast.vit_bert._text import NEXT_SENTENCE, MaskedText, text_inputs
 
 
-class Pretraining(Labelling):
+class Pretraining(FineTuning):
     """Every step has a batch of `data`, the images, and one of text.
 
     A kind that has no teacher learns from its labels alone. With no `masking`, the two gradients add.
@@ -32,7 +31,11 @@ class Pretraining(Labelling):
 
     def __init__(
         self,
-        *common: Any,
+        labeller: Labeller,
+        images: ImageFolder,
+        held_out: Sequence[HeldOut],
+        options: Recipe,
+        *,
         text: MaskedText,
         text_batch_size: int | None,
         image_teacher: ImageTeacher | None,
@@ -41,13 +44,13 @@ class Pretraining(Labelling):
         masking: IterativeMasking | None,
         only: str | None,
     ) -> None:
-        super().__init__(*common)
+        super().__init__(labeller, images, held_out, options)
         self.text, self.text_batch_size = text, text_batch_size
         self.image_teacher, self.text_teacher = image_teacher, text_teacher
         self.blend, self.masking, self.only = blend, masking, only
         self._shares: tuple[int, dict[str, float]] = (-1, {})  # as of so many updates of the mask
 
-    def batches(self, run: Run) -> Iterator[Any]:
+    def batches(self, run: Run) -> Iterator[object]:
         for teacher in (self.image_teacher, self.text_teacher):
             if teacher is not None:
                 teacher.to(run.device)
@@ -69,13 +72,13 @@ class Pretraining(Labelling):
             self._shares = self.masking.updates, self._shares_by_layer(self.masking)
         return values | {"sparsity": self.masking.sparsity} | self._shares[1]
 
-    def losses(self, batch: Any) -> Mapping[str, Tensor]:
+    def losses(self, batch: Batch) -> Mapping[str, Tensor]:
         return self._image_losses(batch) if "pixel_values" in batch else self._text_losses(batch)
 
-    def recipe(self) -> dict[str, Any]:
+    def recipe(self) -> Recipe:
         teachers = {"the image teacher": self.image_teacher, "the text teacher": self.text_teacher}
         found = {name: fingerprint(teacher) for name, teacher in teachers.items()}
-        return super().recipe() | found | {"the text": self.text.fingerprint(), "only": self.only}
+        return super().recipe() | found | self.text.recipe() | {"only": self.only}
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self.masking is None else {"masking": self.masking.state_dict()}
@@ -93,7 +96,7 @@ class Pretraining(Labelling):
                 shares[f"sparsity/layer_{index:02}"] = 1 - int(torch.cat(own).sum()) / sum(map(len, own))
         return shares
 
-    def _image_losses(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _image_losses(self, batch: Batch) -> dict[str, Tensor]:
         output = self.model(**batch, head=IMAGE_HEAD, head_only=True)
         if self.image_teacher is None:
             return {"image_loss": output.loss}
@@ -101,7 +104,7 @@ class Pretraining(Labelling):
         task, distillation = self.blend(output.loss, output.logits, targets, batch["labels"])
         return {"image_loss": task, "image_distillation_loss": distillation}
 
-    def _text_losses(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _text_losses(self, batch: Batch) -> dict[str, Tensor]:
         inputs, labels = text_inputs(batch), batch["labels"]
         output = self.model(**inputs, head=MASKED_TOKENS, head_only=True)
         losses = {"text_loss": output.loss}

@@ -15,14 +15,17 @@ from array import array
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import default_collate
 from transformers import PreTrainedTokenizerBase
 
-from vitfast.io import files_in
-from vitfast.training import fingerprint
+from vitfast.io import check_finite, files_in
+from vitfast.labelling import Labeller
+from vitfast.training import Batch, Recipe, Run, Split, fingerprint
 from vitfast.vit_bert._distillation import UNLABELLED
+from vitfast.vit_bert._model import MASKED_TOKENS
+
+NEXT_SENTENCE = "next_sentence"
 
 _WORD = rb"\S{1,100}[\x80-\xbf]{0,3}"  # text with no spaces is cut too, between characters
 _SHORTEST_EXAMPLE = 8
@@ -51,7 +54,7 @@ class Passages:
             return file.read(end - start).decode()
 
 
-class MaskedText:
+class MaskedText(Split[Labeller, list[float]]):
     """BERT's examples, of `length` tokens. Each begins in its own passage, and reads on until it is full."""
 
     def __init__(
@@ -72,13 +75,13 @@ class MaskedText:
         self.passages = Passages(paths, words=self.room * 3 // 4)  # English has about 4 tokens in 3 words
         self.sentence_ends = set(tokenizer.convert_tokens_to_ids(list(".!?。"))) - {tokenizer.unk_token_id}
 
-    def fingerprint(self) -> str:
-        return fingerprint(*self.passages.files)
+    def recipe(self) -> Recipe:
+        return {"the text": fingerprint(*self.passages.files)}
 
     def __len__(self) -> int:
         return len(self.passages)
 
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
+    def __getitem__(self, index: int) -> Batch:
         first, extra = self._tokens(index, self.room), {}
         segments = [first]
         if self.next_sentence:
@@ -104,8 +107,26 @@ class MaskedText:
         example = {"input_ids": ids, "token_type_ids": types, "labels": labels}
         return {name: torch.tensor(values) for name, values in example.items()} | extra
 
-    def collate(self, examples: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-        return default_collate(examples)
+    def predict(self, labeller: Labeller, run: Run, batch_size: int | None) -> list[list[float]]:
+        """For each batch, its size and then the means that `score` names."""
+        model = labeller.model
+
+        def of_batch(batch: Batch) -> list[list[float]]:
+            output, labels = model(**text_inputs(batch), head=MASKED_TOKENS, head_only=True), batch["labels"]
+            hits = [output.logits.argmax(dim=1) == labels[labels != UNLABELLED]]
+            if self.next_sentence:
+                logits = check_finite(model.heads[NEXT_SENTENCE](output.class_token), NEXT_SENTENCE)
+                hits.append(logits.argmax(dim=1) == batch["next_sentence_label"])
+            return [[len(labels), float(output.loss), *(float(x.float().mean()) for x in hits)]]
+
+        table = run.map(of_batch, self, self.collate, batch_size)
+        check_finite(torch.tensor(table), "the held-out text")
+        return table
+
+    def score(self, predictions: list[list[float]]) -> dict[str, float]:
+        table = np.array(predictions)
+        means = np.average(table[:, 1:], axis=0, weights=table[:, 0]).tolist()
+        return dict(zip(("loss", "accuracy", "next_sentence_accuracy"), means, strict=False))
 
     def _tokens(self, index: int, count: int) -> list[int]:
         """From a random place if the passage has more than `count`, so that no part of it is never seen."""
@@ -123,6 +144,10 @@ class MaskedText:
 
     def _sentence_starts(self, tokens: list[int]) -> list[int]:
         return [place for place, token in enumerate(tokens[:-1], 1) if token in self.sentence_ends]
+
+
+def text_inputs(batch: Batch) -> Batch:
+    return {name: value for name, value in batch.items() if name != "next_sentence_label"}
 
 
 def _text_files(path: Path) -> list[Path]:

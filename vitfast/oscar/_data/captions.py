@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vitfast.io import (
+    file_named_in,
     holds_list,
     json_items,
     read_json,
@@ -38,13 +39,7 @@ class CaptionFiles:
         self.path, self._names = path, read_yaml(path)
 
     def find(self, field: str) -> Path | None:
-        """A path as it is given, or else relative to the yaml."""
-        if (name := self._names.get(field)) is None:
-            return None
-        for path in (Path(str(name)), self.path.parent / str(name)):
-            if path.is_file():
-                return path
-        raise FileNotFoundError(f"{self.path}: its {field} file, {name}, does not exist")
+        return None if (name := self._names.get(field)) is None else file_named_in(self.path, field, name)
 
     def require(self, field: str) -> Path:
         if (path := self.find(field)) is None:

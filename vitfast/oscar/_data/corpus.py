@@ -4,18 +4,20 @@ import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from vitfast.io import TsvFile
 from vitfast.oscar._data.captions import read_yaml
-from vitfast.oscar._data.images import Images, KeyedTsv, Labels, reading
+from vitfast.oscar._data.images import FeatureDict, Images, KeyedTsv, Labels, reading
 from vitfast.oscar._inputs import Image
 
 FORMAT, VERSION = "vitfast-oscar-corpus", 1
 
 _CHUNKED = ("googlecc", "sbu", "oi", "objects365", "tagoi")
+
+Opened = TypeVar("Opened")
 
 
 class Entry(NamedTuple):
@@ -77,7 +79,7 @@ class Corpus:
     def _images(self, entry: Entry) -> Images:
         raise NotImplementedError
 
-    def _key(self, reference: str, file: Any) -> str:
+    def _key(self, reference: str, file: KeyedTsv | FeatureDict) -> str:
         return reference
 
 
@@ -170,12 +172,12 @@ class OriginalCorpus(Corpus):
                 folder /= entry.image.split("_")[1:][-2]
         return self._open(folder / "features.tsv", lambda path: Images([path]))
 
-    def _key(self, reference: str, file: Any) -> str:
+    def _key(self, reference: str, file: KeyedTsv | FeatureDict) -> str:
         """All that follows the data set's name if that is a key, as a file name may be, or else the end."""
         rest = reference.partition("_")[2]
         return rest if rest in file.rows else reference.rpartition("_")[2]
 
-    def _open(self, path: Path, opener: Callable[[Path], Any]) -> Any:
+    def _open(self, path: Path, opener: Callable[[Path], Opened]) -> Opened:
         if path not in self._opened:
             self._opened[path] = opener(path)
         return self._opened[path]

@@ -158,7 +158,9 @@ class Images:
         """Fail now, and not when an epoch gets to `key`."""
         if tags and not self.labels:
             raise ValueError(f"{where}: found no tags for image {key!r}. Give --labels, or --no-tags")
-        kinds: list[Sequence[Any]] = [self.features, self.labels] if tags else [self.features]
+        kinds: list[Sequence[KeyedTsv | FeatureDict]] = (
+            [self.features, self.labels] if tags else [self.features]
+        )
         for files in filter(None, kinds):
             if not any(key in file.rows for file in files):
                 raise ValueError(f"{where}: image {key!r} is not in {', '.join(str(f.path) for f in files)}")

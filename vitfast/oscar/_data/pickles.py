@@ -61,10 +61,10 @@ class StoredTensor(NamedTuple):
 class _NumpyType:
     """Stands in for a NumPy scalar's dtype, whose own unpickling trusts the file."""
 
-    def __init__(self, code: str, *_: Any) -> None:
+    def __init__(self, code: str, *_: object) -> None:
         self.code = code
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: tuple[object, str]) -> None:
         self.code = state[1] + self.code
 
 
@@ -95,7 +95,7 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(file, encoding="latin1")  # for files of Python 2
         self._storages = storages
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (found := _ALLOWED.get(f"{module}.{name}")) is None:
             raise ValueError(f"it names {module}.{name}, and only plain data and tensors are read")
         return found

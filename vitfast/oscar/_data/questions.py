@@ -4,7 +4,7 @@ import math
 import re
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vitfast.io import json_items
 from vitfast.oscar._data.images import reading
@@ -15,7 +15,7 @@ class Question(NamedTuple):
     images: tuple[str, ...]
     tags: tuple[str | None, ...]  # for each image; None leaves them to a label file
     answers: tuple[tuple[int | str, float], ...]  # ids or texts, with their scores
-    id: Any
+    id: int | str
     number: int  # from 1
 
 

@@ -26,7 +26,7 @@ _DECISIVE = (  # the settings that change a picture's regions, and that the weig
 
 class FeatureSource(NamedTuple):
     weights: str  # a digest, or empty if they are unknown
-    settings: dict[str, Any]  # by dotted key
+    settings: dict[str, object]  # by dotted key
 
     @classmethod
     def of(cls, manifest: Mapping[str, Any]) -> Self:

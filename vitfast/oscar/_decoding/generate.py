@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from vitfast.io import Range
+from vitfast.oscar._config import BertConfig
 from vitfast.oscar._decoding.constrained import constrained_search
 from vitfast.oscar._decoding.search import Search, beam_search, independent_search
 from vitfast.oscar._decoding.steps import Prompt, make_step
@@ -19,7 +19,7 @@ LENGTH_PENALTY = Range(-16, 16.0)
 class Generation:
     """Mixed into the captioning model."""
 
-    config: Any
+    config: BertConfig
 
     def generate(
         self,
@@ -52,8 +52,8 @@ class Generation:
         num_constraints: Tensor | None = None,
         min_constraints_to_satisfy: int = 2,
         use_hypo: bool = False,
-        decoding_constraint_flag: Any = None,
-        bad_ending_ids: Any = None,
+        decoding_constraint_flag: object = None,
+        bad_ending_ids: object = None,
     ) -> tuple[Tensor, Tensor]:
         """Captions for a batch whose text is `max_length` slots for the caption, then the tags.
 
@@ -129,7 +129,9 @@ class Generation:
         positions = torch.arange(length, device=input_ids.device)
         return positions + gap * (positions >= slots)
 
-    def _checked_machine(self, fsm: Tensor | None, counts: Any, like: Tensor) -> tuple[Tensor, Tensor]:
+    def _checked_machine(
+        self, fsm: Tensor | None, counts: Tensor | None, like: Tensor
+    ) -> tuple[Tensor, Tensor]:
         images, vocabulary = len(like), self.config.vocab_size
         if fsm is None or fsm.dim() != 4 or fsm.shape != (images, fsm.shape[1], fsm.shape[1], vocabulary):
             raise ValueError(f"use_cbs needs an fsm of shape ({images}, states, states, {vocabulary})")
@@ -138,7 +140,7 @@ class Generation:
         return fsm.to(like.device), counts.flatten()
 
 
-def _without_autograd(like: Tensor) -> Any:
+def _without_autograd(like: Tensor) -> torch.no_grad | torch.inference_mode:
     """Inference mode makes a step's many small ops cheaper, but autocast may keep no cast weights in it."""
     return (
         torch.no_grad()

@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,7 +15,7 @@ from vitfast.oscar._data.questions import Question, feature_names, read_question
 from vitfast.oscar._inputs import Example, Image
 from vitfast.oscar._pipeline import Pipeline
 from vitfast.oscar._setup import ANSWER_FILES
-from vitfast.oscar._tasks.split import Split, write_predictions
+from vitfast.oscar._tasks.split import TaskFile, write_predictions
 from vitfast.training import Run
 
 
@@ -30,7 +31,7 @@ def answers_in(path: Path, task: str) -> dict[str, int]:
     return {str(answer): index for index, (answer, _) in enumerate(counts.most_common())}
 
 
-class _Classification(Split):
+class _Classification(TaskFile[int]):
     def _prepare(self, questions: list[Question]) -> None:
         """Questions with no answer are left out, as in the original, except to predict."""
         self.questions = [question for question in questions if question.answers or self.purpose == "predict"]
@@ -47,27 +48,38 @@ class _Classification(Split):
         for question in self.questions:
             for key, tags in zip(question.images, question.tags, strict=True):
                 self.images.require(key, self._where(question), untagged and tags is None)
+        if self.purpose != "train":
+            self.warn_if_cut(sum(map(self._is_cut, self.questions)), len(self.questions))
 
     def __len__(self) -> int:
         return len(self.questions)
 
-    def predict(self, pipeline: Pipeline, run: Run, batch_size: int) -> list[Any]:
+    def predict(self, pipeline: Pipeline, run: Run, batch_size: int | None) -> list[int]:
         def classify(batch: Example) -> list[int]:
             return check_finite(pipeline.model(**batch)[0], self.path).argmax(dim=1).tolist()
 
         return run.map(classify, self, self.collate, batch_size)
 
-    def score(self, predictions: list[Any]) -> dict[str, float]:
+    def score(self, predictions: list[int]) -> dict[str, float]:
         pairs = zip(self.questions, predictions, strict=True)
         return {"accuracy": fmean(self._scores(question).get(index, 0) for question, index in pairs)}
 
-    def _scores(self, question: Question) -> dict[Any, float]:
+    def _scores(self, question: Question) -> Mapping[Any, float]:
         """By the index of the logit."""
         return dict(question.answers)
 
     def _images_of(self, question: Question) -> list[Image]:
         pairs = zip(question.images, question.tags, strict=True)
         return [self.images.read(key, None if tags is None else self._names(tags)) for key, tags in pairs]
+
+    def _is_cut(self, question: Question) -> bool:
+        inputs = self.inputs
+        if (pieces := len(inputs.tokenizer.encode(question.text))) <= (inputs.layout.max_seq_length - 2) // 2:
+            return False  # whatever the tags are, so they need not be read
+        pairs = zip(question.images, question.tags, strict=True)
+        names = [self.images.tags(key)[0] if tags is None else self._names(tags) for key, tags in pairs]
+        sequences = names if inputs.layout.use_pair else [[name for own in names for name in own]]
+        return any(pieces > inputs.room_beside(inputs.tag_ids(own)) for own in sequences)
 
     def _names(self, tags: str) -> list[str]:
         if self.setup.layout.coco_tags:
@@ -104,14 +116,14 @@ class Questions(_Classification):
         labels[list(scores)] = torch.tensor(list(scores.values()))
         return {**example, "labels": labels}
 
-    def write(self, predictions: list[Any], path: Path) -> None:
+    def write(self, predictions: list[int], path: Path) -> None:
         pairs = [(q.id, self._texts[index]) for q, index in zip(self.questions, predictions, strict=True)]
         if self._soft:
             write_predictions(path, [{"question_id": name, "answer": text} for name, text in pairs])
         else:
             write_predictions(path, [{"questionId": str(name), "prediction": text} for name, text in pairs])
 
-    def _scores(self, question: Question) -> dict[Any, float]:
+    def _scores(self, question: Question) -> Mapping[Any, float]:
         answers = question.answers if self._soft else [(question.answers[0][0], 1.0)]
         return {self._indices.get(answer): score for answer, score in answers}
 
@@ -131,6 +143,6 @@ class Statements(_Classification):
             else example
         )
 
-    def write(self, predictions: list[Any], path: Path) -> None:
+    def write(self, predictions: list[int], path: Path) -> None:
         pairs = zip(self.questions, predictions, strict=True)
         write_csv(path, ((question.id, bool(label)) for question, label in pairs))

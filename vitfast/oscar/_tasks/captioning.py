@@ -27,15 +27,15 @@ from vitfast.oscar._losses import TokenDivergence
 from vitfast.oscar._pipeline import Pipeline
 from vitfast.oscar._recipes import SELF_CRITICAL
 from vitfast.oscar._tasks.caption_scores import CiderD, caption_scores, check_scorers
-from vitfast.oscar._tasks.split import HeldOut, Split, Training, write_predictions
-from vitfast.training import Run, Sample, fingerprint
+from vitfast.oscar._tasks.split import TaskFile, Training, write_predictions
+from vitfast.training import HeldOut, Recipe, Run, Sample, fingerprint
 
 _SHOWN_CAPTIONS = 8
 _CIDER_WORDS = "coco-train-words.p"
 _ON_HOST = "attention_mask", "masked_pos", "masked_ids"  # counted there, so that a pass never waits for a GPU
 
 
-class Captions(Split):
+class Captions(TaskFile[tuple[str, float]]):
     """An example is a caption in masked-token training, and an image otherwise."""
 
     def read(self) -> None:
@@ -87,7 +87,7 @@ class Captions(Split):
             "index": torch.tensor(index),
         }
 
-    def predict(self, pipeline: Pipeline, run: Run, batch_size: int) -> list[Any]:
+    def predict(self, pipeline: Pipeline, run: Run, batch_size: int | None) -> list[tuple[str, float]]:
         def decode(batch: Example) -> list[tuple[str, float]]:
             indices = batch.pop("index")
             if self.options.constrained:
@@ -99,11 +99,11 @@ class Captions(Split):
 
         return run.map(decode, self, self.collate, batch_size)
 
-    def score(self, predictions: list[Any]) -> dict[str, float]:
+    def score(self, predictions: list[tuple[str, float]]) -> dict[str, float]:
         captions = {key: text for key, (text, _) in zip(self.keys, predictions, strict=True)}
         return caption_scores(captions, self.references, self.options.metrics)
 
-    def write(self, predictions: list[Any], path: Path) -> None:
+    def write(self, predictions: list[tuple[str, float]], path: Path) -> None:
         if path.suffix.lower() == ".tsv":
             rows = zip(self.keys, predictions, strict=True)
             write_tsv(path, ((key, json.dumps([{"caption": text, "conf": c}])) for key, (text, c) in rows))
@@ -131,9 +131,9 @@ class Captions(Split):
 
 class _CaptionTraining(Training):
     def samples(self, run: Run) -> Mapping[str, Sample]:
-        data = cast(Captions, self.data if self.held_out is None else self.held_out.split)
+        data = cast(Captions, self.held_out[0].split if self.held_out else self.data)
         keys = data.keys[:_SHOWN_CAPTIONS]
-        captions = self.pipeline.caption([data.images.read(key) for key in keys], num_beams=1)
+        captions = self.predictor.caption([data.images.read(key) for key in keys], num_beams=1)
         return {
             "captions": "\n".join(f"{key}: {text}" for key, (text, _) in zip(keys, captions, strict=True))
         }
@@ -143,16 +143,14 @@ class Captioning(_CaptionTraining):
     """After `drop_worst_after` steps, the worst tokens of each whole step are left out."""
 
     def __init__(
-        self, pipeline: Pipeline, data: Captions, held_out: HeldOut | None, start: str | None
+        self, pipeline: Pipeline, data: Captions, held_out: Sequence[HeldOut], options: Recipe
     ) -> None:
-        super().__init__(pipeline, data, held_out, start)
-        self._drop_ratio, self._drop_after = (
-            self.model.loss.drop_worst_ratio,
-            self.model.loss.drop_worst_after,
-        )
+        super().__init__(pipeline, data, held_out, options)
+        self._drop_ratio = self.model.loss.drop_worst_ratio
+        self._drop_after = self.model.loss.drop_worst_after
         self.model.loss = TokenDivergence(self.model.config)
 
-    def collate(self, examples: list[Example]) -> Any:
+    def collate(self, examples: list[Example]) -> dict[str, Any]:
         batch = super().collate(examples)
         return batch | {name: batch[name].numpy() for name in _ON_HOST}  # the loop moves only tensors
 
@@ -172,7 +170,7 @@ class Captioning(_CaptionTraining):
         # Each rank fills its row of a table, so that averaging gathers them with no wait for the device.
         own = torch.cat(passes).float()
         table = own.new_zeros(
-            run.ranks, self.pipeline.setup.layout.max_seq_a_length * run.settings.batch_size // run.ranks
+            run.ranks, self.predictor.setup.layout.max_seq_a_length * run.settings.batch_size // run.ranks
         )
         table[run.rank] = F.pad(own, (0, table.shape[1] - len(own)), value=math.inf)
         run.average_([table])
@@ -186,27 +184,27 @@ class SelfCritical(_CaptionTraining):
     """Rennie et al., 2017: raise the samples that score above a baseline, and lower the others."""
 
     def __init__(
-        self, pipeline: Pipeline, data: Captions, held_out: HeldOut | None, start: str | None
+        self, pipeline: Pipeline, data: Captions, held_out: Sequence[HeldOut], options: Recipe
     ) -> None:
-        super().__init__(pipeline, data, held_out, start)
+        super().__init__(pipeline, data, held_out, options)
         self._constant_rate = SELF_CRITICAL[pipeline.setup.task].constant_rate
-        self._options, self._rewards = data.options, list[float]()
-        if self._options.baseline == "sample" and self._options.samples < 2:
+        self._choices, self._rewards = data.options, list[float]()
+        if self._choices.baseline == "sample" and self._choices.samples < 2:
             raise ValueError("the sample baseline needs at least 2 samples")
-        words = self._options.cider_words or data.path.with_name(_CIDER_WORDS)
-        given = self._options.cider_words or words.exists()
+        words = self._choices.cider_words or data.path.with_name(_CIDER_WORDS)
+        given = self._choices.cider_words or words.exists()
         self._words = fingerprint(words if given else None)
         self._cider = CiderD.load(words) if given else CiderD.of(list(data.references.values()))
 
     def losses(self, batch: Example) -> Mapping[str, Tensor]:
-        count, indices = self._options.samples, batch.pop("index").tolist()
-        samples, log_probs = self.pipeline.generate(batch, do_sample=True, num_return_sequences=count)
+        count, indices = self._choices.samples, batch.pop("index").tolist()
+        samples, log_probs = self.predictor.generate(batch, do_sample=True, num_return_sequences=count)
         groups = [samples[start : start + count] for start in range(0, len(samples), count)]
-        if greedy := self._options.baseline == "greedy":
+        if greedy := self._choices.baseline == "greedy":
             self.model.eval()
             with torch.no_grad():
                 groups = [
-                    [*group, x] for group, x in zip(groups, self.pipeline.generate(batch)[0], strict=True)
+                    [*group, x] for group, x in zip(groups, self.predictor.generate(batch)[0], strict=True)
                 ]
             self.model.train()
         references = (self.data.references[self.data.keys[index]] for index in indices)
@@ -216,15 +214,15 @@ class SelfCritical(_CaptionTraining):
         self._rewards.append(rewards.mean().item())
         return {"loss": -((rewards - baseline).flatten().to(log_probs.device) * log_probs).mean()}
 
-    def step(self, batches: Sequence[Any], run: Run) -> Mapping[str, Tensor | float]:
+    def step(self, batches: Sequence[Example], run: Run) -> Mapping[str, Tensor | float]:
         self._rewards.clear()
         return {**super().step(batches, run), "reward": fmean(self._rewards)}
 
     def schedule(self, run: Run) -> float:
         return 1.0 if self._constant_rate and run.step >= run.warmup_steps else super().schedule(run)
 
-    def recipe(self) -> dict[str, Any]:
-        own = {"samples": self._options.samples, "baseline": self._options.baseline}
+    def recipe(self) -> Recipe:
+        own = {"samples": self._choices.samples, "baseline": self._choices.baseline}
         return {**super().recipe(), **own, "--cider-words": self._words}
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """What `vitfast oscar` does: start a model for a task and train it, or load one and score or predict."""
 
 import dataclasses
-import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,23 +10,32 @@ import torch
 from torch import Tensor
 
 import vitfast
-from vitfast.io import MODEL_FILES, load_complete, result_file, warn_unknown_fields
+from vitfast.io import load_complete, warn_unknown_fields
 from vitfast.oscar._config import FIELDS, BertConfig, check_config
 from vitfast.oscar._data.source import common_source
 from vitfast.oscar._inputs import Inputs
 from vitfast.oscar._pipeline import Pipeline, model_class
 from vitfast.oscar._pretrained import has_own_decoder, read_weights, weights_file
 from vitfast.oscar._recipes import RECIPES, SELF_CRITICAL, Recipe
-from vitfast.oscar._setup import ANSWER_FILES, SETUP_NAME, Setup, read_answers
+from vitfast.oscar._setup import ANSWER_FILES, Setup, read_answers
 from vitfast.oscar._tasks.answering import Questions, Statements, answers_in
 from vitfast.oscar._tasks.captioning import Captioning, Captions, SelfCritical
 from vitfast.oscar._tasks.pretraining import Pretraining, Triples, contrast_classes
 from vitfast.oscar._tasks.retrieval import Pairs
-from vitfast.oscar._tasks.split import HeldOut, Options, Purpose, Split, Training
+from vitfast.oscar._tasks.split import Options, Purpose, TaskFile, Training
 from vitfast.oscar._tokenizer import BertTokenizer
-from vitfast.training import Run, Settings, fingerprint, stored_recipe, train
+from vitfast.training import (
+    HeldOut,
+    Run,
+    Settings,
+    evaluate,
+    fingerprint,
+    predictions_file,
+    stored_recipe,
+    train,
+)
 
-_KINDS: dict[str, tuple[type[Split], type[Training]]] = {
+_KINDS: dict[str, tuple[type[TaskFile], type[Training]]] = {
     "pretrain": (Triples, Pretraining),
     "vqa": (Questions, Training),
     "gqa": (Questions, Training),
@@ -47,8 +55,8 @@ class Start:
 
     checkpoint: str
     from_scratch: bool  # take only its config and tokenizer
-    layout: Mapping[str, Any]
-    config: Mapping[str, Any]
+    layout: Mapping[str, object]
+    config: Mapping[str, object]
     gradient_checkpointing: bool = False
 
 
@@ -66,6 +74,7 @@ def fit(
     eval_batch_size: int | None = None,
 ) -> dict[str, float]:
     """Every file is opened and checked before the first step."""
+    run = Run(settings)
     warn_unknown_fields(start.config, FIELDS)
     recipe, stored = recipe_for(task, start.checkpoint, options.scst), Setup.stored(start.checkpoint)
     setup = _training_setup(task, start, stored, data, options)
@@ -84,9 +93,8 @@ def fit(
     config = _training_config(start, recipe, examples, _ties_decoder(weights, settings))
     _warn_of_unread_fields(start.config, config, options.scst)
     batch_size = eval_batch_size or recipe.eval_batch_size
-    per_pass = settings.batch_size // settings.accumulate // int(os.environ.get("WORLD_SIZE", 1))
     for split in splits:
-        split.prepare(config, batch_size if split is held_out else per_pass)
+        split.prepare(config, batch_size if split is held_out else run.pass_size())
     torch.manual_seed(settings.seed)
     model = _starting_model(start, weights, stored, setup, config, options.scst)
     del weights
@@ -94,9 +102,9 @@ def fit(
     pipeline.dtype = settings.dtype
     if start.gradient_checkpointing:
         model.gradient_checkpointing_enable()
+    scored = [] if held_out is None else [HeldOut(held_out, batch_size=batch_size)]
     kind: Any = SelfCritical if options.scst else training_class
-    scored = None if held_out is None else HeldOut(held_out, batch_size)
-    training = kind(pipeline, examples, scored, _start_fingerprint(start, settings))
+    training = kind(pipeline, examples, scored, _start_recipe(start, settings))
     if extra is not None:
         training.extra = extra
     return train(training, settings)
@@ -105,7 +113,7 @@ def fit(
 def infer(
     task: str,
     checkpoint: str,
-    layout: Mapping[str, Any],
+    layout: Mapping[str, object],
     data: Path,
     out: Path | None,
     options: Options,
@@ -128,21 +136,13 @@ def infer(
     run = Run(settings)
     vitfast.freeze(pipeline.to(run.device, settings.dtype).model, precision=precision)
     if out is None:
-        scores = HeldOut(split, settings.batch_size).score(pipeline, run)
+        scores = evaluate(pipeline, [HeldOut(split, batch_size=settings.batch_size)], run)
         return scores if run.rank == 0 else {}
-    if run.rank > 0:
-        split.predict(pipeline, run, settings.batch_size)
-        return {}
-    inputs = (
-        data,
-        *split.images.paths,
-        options.answers,
-        options.image_info,
-        options.image_keys,
-        options.candidates,
-    )
-    with result_file(out, *inputs, *_files_of(checkpoint)) as path:
-        split.write(split.predict(pipeline, run, settings.batch_size), path)
+    lists = options.answers, options.image_info, options.image_keys, options.candidates
+    with predictions_file(run, out, checkpoint, data, *split.images.paths, *lists) as path:
+        predictions = split.predict(pipeline, run, settings.batch_size)
+        if path:
+            split.write(predictions, path)
     return {}
 
 
@@ -162,10 +162,6 @@ def _warn_of_unread_fields(given: Mapping[str, object], config: BertConfig, scst
             warnings.warn(f"--set {name} does nothing in this task", stacklevel=1)
         elif name == "drop_worst_after" and not config.drop_worst_ratio:
             warnings.warn(f"--set {name} does nothing while drop_worst_ratio is 0", stacklevel=1)
-
-
-def _files_of(checkpoint: str) -> list[Path]:
-    return [path for pattern in (*MODEL_FILES, SETUP_NAME) for path in Path(checkpoint).glob(pattern)]
 
 
 def _answer_file(task: str, data: Path, options: Options) -> Path | None:
@@ -192,15 +188,14 @@ def _ties_decoder(weights: Mapping[str, Tensor] | None, settings: Settings) -> b
     return weights is None or not has_own_decoder(weights)
 
 
-def _start_fingerprint(start: Start, settings: Settings) -> str | None:
-    """None where a run resumes with its own folder as `--model`, since those weights have moved on."""
-    if start.from_scratch:
-        return fingerprint(None)
-    path = weights_file(start.checkpoint)
-    return None if path.parent.resolve() == Path(settings.out or "").resolve() else fingerprint(path)
+def _start_recipe(start: Start, settings: Settings) -> dict[str, str]:
+    """Nothing where a run resumes with its own folder as `--model`, since those weights have moved on."""
+    path = None if start.from_scratch else weights_file(start.checkpoint)
+    is_own = path is not None and path.parent.resolve() == Path(settings.out or "").resolve()
+    return {} if is_own else {"--model": fingerprint(path)}
 
 
-def _training_config(start: Start, recipe: Recipe, examples: Split, tie: bool) -> BertConfig:
+def _training_config(start: Start, recipe: Recipe, examples: TaskFile, tie: bool) -> BertConfig:
     fields, setup = BertConfig.from_pretrained(start.checkpoint).to_dict(), examples.setup
     changes = {
         **recipe.config,

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +13,8 @@ from vitfast.oscar._data.corpus import Entry, open_corpus
 from vitfast.oscar._inputs import POLLUTED_SHARE, Example
 from vitfast.oscar._losses import IGNORED
 from vitfast.oscar._pipeline import Pipeline
-from vitfast.oscar._tasks.split import Split, Training
-from vitfast.training import Run, fingerprint
+from vitfast.oscar._tasks.split import TaskFile, Training
+from vitfast.training import Recipe, Run, fingerprint
 
 MATCHED, OTHER_TAGS, OTHER_TEXT = 0, 1, 2  # the released code's numbers; the paper swaps the last two
 TEXT_OR_TAGS, TAGS, ANSWER = 0, 1, 2  # textb_sample_mode: what takes the place of a triple's tags
@@ -28,7 +27,7 @@ def contrast_classes(texta_false_prob: float) -> int:
     return 3 if 0 < texta_false_prob < POLLUTED_SHARE else 2
 
 
-class Triples(Split):
+class Triples(TaskFile[list[int]]):
     def read(self) -> None:
         self._other_text = contrast_classes(self.setup.layout.texta_false_prob) - 1  # until a model has a say
         self.images = open_corpus(self.path, self.options.data_dir)
@@ -57,7 +56,7 @@ class Triples(Split):
         example = self.inputs.masked_pair(text.text, corpus.image(entry, names))
         return {**example, "next_sentence_label": torch.tensor(label)}
 
-    def predict(self, pipeline: Pipeline, run: Run, batch_size: int) -> list[Any]:
+    def predict(self, pipeline: Pipeline, run: Run, batch_size: int | None) -> list[list[int]]:
         def count(batch: Example) -> list[list[int]]:
             labels, classes = batch["masked_lm_labels"], batch.pop("next_sentence_label")
             tokens, contrast = (
@@ -68,7 +67,7 @@ class Triples(Split):
 
         return run.map(count, self, self.collate, batch_size)
 
-    def score(self, predictions: list[Any]) -> dict[str, float]:
+    def score(self, predictions: list[list[int]]) -> dict[str, float]:
         right_tokens, tokens, right_classes, classes = map(sum, zip(*predictions, strict=True))
         return {"token_accuracy": right_tokens / max(tokens, 1), "contrast_accuracy": right_classes / classes}
 
@@ -91,9 +90,9 @@ class Triples(Split):
 class Pretraining(Training):
     """With a second corpus, a step takes a batch of each, and weighs their losses."""
 
-    extra: Split | None = None
+    extra: TaskFile | None = None
 
-    def batches(self, run: Run) -> Iterator[Any]:
+    def batches(self, run: Run) -> Iterator[object]:
         return zip(*(run.batches(x, self.collate) for x in (self.data, self.extra) if x), strict=True)
 
     def losses(self, batch: Sequence[Example]) -> Mapping[str, Tensor]:
@@ -108,7 +107,7 @@ class Pretraining(Training):
         parts = zip(_CORPORA, batch, strict=False)
         return {f"{prefix}token_loss": int((x["masked_lm_labels"] != IGNORED).sum()) for prefix, x in parts}
 
-    def recipe(self) -> dict[str, Any]:
+    def recipe(self) -> Recipe:
         recipe = {**super().recipe(), "--extra-loss-weight": self._extra_weight()}
         if self.extra is not None:
             recipe["--extra-textb-sample-mode"] = self.extra.setup.layout.textb_sample_mode

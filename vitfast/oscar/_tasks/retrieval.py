@@ -13,13 +13,13 @@ from torch.utils.data import default_collate
 from vitfast.oscar._data.captions import by_image, read_candidates, read_captions, read_keys
 from vitfast.oscar._inputs import Example, Image
 from vitfast.oscar._pipeline import Matcher, Pipeline
-from vitfast.oscar._tasks.split import Split, write_predictions
-from vitfast.training import Run
+from vitfast.oscar._tasks.split import TaskFile, write_predictions
+from vitfast.training import Recipe, Run
 
 RECALL_AT = (1, 5, 10)
 
 
-class Pairs(Split):
+class Pairs(TaskFile[np.ndarray]):
     """A prediction is an image's log-odds for each of its candidates, which are all captions by default.
 
     Every image of the features is ranked, but not during training, whose own images they often hold.
@@ -46,6 +46,11 @@ class Pairs(Split):
             self.images.require(
                 key, str(self.path if key in captions or not listed else options.image_keys), tags
             )
+        if not training:
+            room, texts = self.setup.layout.max_seq_length - 2, map(self._text, self.captions)
+            self.warn_if_cut(
+                sum(len(self.inputs.tokenizer.encode(x)) > room for x in texts), len(self.captions)
+            )
         if listed is None and len(self.keys) > len(captioned):
             print(
                 f"vitfast: ranking all {len(self.keys):,} images of the features, of which "
@@ -56,7 +61,7 @@ class Pairs(Split):
     def __len__(self) -> int:
         return len(self.captions if self.purpose == "train" else self.keys)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         if self.purpose != "train":
             return self.keys[index], *self.images.read(self.keys[index])
         key, _ = caption = self.captions[index]
@@ -69,16 +74,17 @@ class Pairs(Split):
             {**self.inputs.match(self._text(c), x), "labels": torch.tensor(label)} for label, (c, x) in pairs
         ]
 
-    def recipe(self) -> dict[str, Any]:
+    def recipe(self) -> Recipe:
         return {**super().recipe(), "--captions-per-image": self.options.captions_per_image}
 
-    @staticmethod
-    def collate(examples: list[Any]) -> Example:
+    def collate(self, examples: list[list[Example]]) -> Example:
         return default_collate([example for pair in examples for example in pair])
 
-    def predict(self, pipeline: Pipeline, run: Run, batch_size: int) -> list[Any]:
+    def predict(self, pipeline: Pipeline, run: Run, batch_size: int | None) -> list[np.ndarray]:
+        size = batch_size or run.pass_size()
+
         def matcher(captions: list[tuple[str, int]]) -> Matcher:
-            return Matcher(pipeline, [self._text(caption) for caption in captions], batch_size)
+            return Matcher(pipeline, [self._text(caption) for caption in captions], size)
 
         shared = matcher(self.captions) if self._candidates is None else None
 
@@ -87,7 +93,7 @@ class Pairs(Split):
 
         return run.map(score, self, list, batch_size=1)
 
-    def score(self, predictions: list[Any]) -> dict[str, float]:
+    def score(self, predictions: list[np.ndarray]) -> dict[str, float]:
         owners = np.array([key for key, _ in self.captions])
         ranks: dict[str, list[int]] = {"image_to_text": []}
         for key, odds in zip(self.keys, predictions, strict=True):
@@ -101,15 +107,15 @@ class Pairs(Split):
             ]
         return {f"{way}_R@{k}": float(np.mean(np.array(ranks[way]) < k)) for way in ranks for k in RECALL_AT}
 
-    def write(self, predictions: list[Any], path: Path) -> None:
+    def write(self, predictions: list[np.ndarray], path: Path) -> None:
         texts = [self._named(caption) for caption in self.captions]
         results: dict[str, Any] = {"format": "vitfast-retrieval", "version": 1, "image_to_text": []}
         for key, odds in zip(self.keys, predictions, strict=True):
             listed = texts if self._candidates is None else [self._named(c) for c in self._ranked_by(key)]
             results["image_to_text"].append({"image_id": key, "best": _best(odds, listed)})
         if self._candidates is None:
-            images, columns = [{"image_id": key} for key in self.keys], np.stack(predictions, axis=1)
-            pairs = zip(texts, columns, strict=True)
+            images: list[dict[str, object]] = [{"image_id": key} for key in self.keys]
+            pairs = zip(texts, np.stack(predictions, axis=1), strict=True)
             results["text_to_image"] = [{**text, "best": _best(odds, images)} for text, odds in pairs]
         write_predictions(path, results)
 
@@ -129,7 +135,7 @@ class Pairs(Split):
     def _text(self, caption: tuple[str, int]) -> str:
         return self._all[caption[0]][caption[1]]
 
-    def _named(self, caption: tuple[str, int]) -> dict[str, Any]:
+    def _named(self, caption: tuple[str, int]) -> dict[str, object]:
         return {"image_id": caption[0], "caption_index": caption[1], "caption": self._text(caption)}
 
 
@@ -138,7 +144,7 @@ def _rank(odds: np.ndarray, right: np.ndarray) -> int:
     return int((~(odds[~right] < odds[right].max())).sum()) if right.any() else max(RECALL_AT)
 
 
-def _best(odds: np.ndarray, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _best(odds: np.ndarray, entries: list[dict[str, object]]) -> list[dict[str, object]]:
     values, indices = torch.from_numpy(odds).topk(min(len(odds), max(RECALL_AT)))
     pairs = zip(indices.tolist(), values.sigmoid().tolist(), strict=True)
     return [{**entries[index], "score": score} for index, score in pairs]

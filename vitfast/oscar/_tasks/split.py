@@ -1,14 +1,12 @@
-"""What the commands know of a task: a file of it is a `Split`, which trains, predicts and is scored."""
+"""What the commands know of a task: a file of it is a `TaskFile`, and it is learnt by a `Training`."""
 
 import dataclasses
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
-
-from torch import Tensor
-from torch.utils.data import default_collate
+from typing import Annotated, Any, Literal, TypeVar
 
 from vitfast.io import COUNT, SHARE, Range, check_fields, check_limits, check_memory
 from vitfast.oscar._config import BertConfig
@@ -19,9 +17,10 @@ from vitfast.oscar._inputs import Inputs
 from vitfast.oscar._optim import AdamW
 from vitfast.oscar._pipeline import Pipeline
 from vitfast.oscar._setup import Setup
-from vitfast.training import Run, Settings, Task, fingerprint
+from vitfast.training import FineTuning, Recipe, Settings, Split, decay_groups, fingerprint
 
 Purpose = Literal["train", "evaluate", "predict"]
+Prediction = TypeVar("Prediction")
 
 # Checked before training, which decodes only at its end.
 DECODING_LIMITS = {
@@ -49,7 +48,7 @@ class Options:
     candidates: Path | None = None
     captions_per_image: Annotated[int, COUNT] = 5
     constrained: bool = False
-    decoding: Mapping[str, Any] = field(default_factory=dict)
+    decoding: Mapping[str, float] = field(default_factory=dict)
     metrics: Sequence[str] = ()
     scst: bool = False
     samples: Annotated[int, BEAMS] = 5
@@ -69,7 +68,7 @@ class Options:
         )
 
 
-class Split:
+class TaskFile(Split[Pipeline, Prediction]):
     """Indexing gives an example: with its labels in training, and otherwise what `predict` reads."""
 
     images: Any  # an `Images` or a `Corpus`
@@ -79,12 +78,6 @@ class Split:
         self.read()
 
     def read(self) -> None:
-        raise NotImplementedError
-
-    def __len__(self) -> int:
-        raise NotImplementedError
-
-    def __getitem__(self, index: int) -> Any:
         raise NotImplementedError
 
     def open_images(self, tags: bool, names: Sequence[str] = ()) -> Images:
@@ -109,21 +102,20 @@ class Split:
         """Those that its examples come from."""
         return [self.path]
 
-    def recipe(self) -> dict[str, Any]:
+    def recipe(self) -> Recipe:
         images = fingerprint(*self.images.paths)
         return {"the training data": fingerprint(*self.files()), "the features or their labels": images}
 
-    @staticmethod
-    def collate(examples: list[Any]) -> Any:
-        return default_collate(examples)
+    def warn_if_cut(self, count: int, total: int) -> None:
+        """Not for training, in which the published lengths cut some texts by design."""
+        if count:
+            warnings.warn(
+                f"{self.path}: {count:,} of {total:,} texts are cut to fit a --max-seq-length of "
+                f"{self.setup.layout.max_seq_length}",
+                stacklevel=1,
+            )
 
-    def predict(self, pipeline: Pipeline, run: Run, batch_size: int) -> list[Any]:
-        raise NotImplementedError
-
-    def score(self, predictions: list[Any]) -> dict[str, float]:
-        raise NotImplementedError
-
-    def write(self, predictions: list[Any], path: Path) -> None:
+    def write(self, predictions: list[Prediction], path: Path) -> None:
         raise NotImplementedError
 
 
@@ -132,54 +124,14 @@ def write_predictions(path: Path, value: object) -> None:
         json.dump(value, file)
 
 
-class HeldOut(NamedTuple):
-    split: Split
-    batch_size: int  # of each rank
+class Training(FineTuning):
+    """With Oscar's optimizer. A checkpoint's recipe has the name of this class, or of its subclass."""
 
-    def score(self, pipeline: Pipeline, run: Run) -> dict[str, float]:
-        """Rank 0 scores for all ranks."""
-        predictions = self.split.predict(pipeline, run, self.batch_size)
-        return run.gather([self.split.score(predictions)] if run.rank == 0 else [])[0]
-
-
-class Training(Task):
-    """Any task whose model returns its loss first. `start` is a fingerprint of the weights it began with."""
-
+    predictor: Pipeline
     model: Any
 
-    def __init__(self, pipeline: Pipeline, data: Split, held_out: HeldOut | None, start: str | None) -> None:
-        super().__init__(pipeline.model, data)
-        self.pipeline, self.held_out, self._start = pipeline, held_out, start
-
-    def collate(self, examples: list[Any]) -> Any:
-        return self.data.collate(examples)
-
-    def losses(self, batch: Any) -> Mapping[str, Tensor]:
-        return {"loss": self.model(**batch)[0]}
-
-    def evaluate(self, run: Run) -> Mapping[str, float]:
-        return {} if self.held_out is None else self.held_out.score(self.pipeline, run)
-
     def optimizer(self, settings: Settings) -> AdamW:
-        params = [param for param in self.model.parameters() if param.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": [param for param in params if param.dim() > 1], "weight_decay": settings.weight_decay},
-            {"params": [param for param in params if param.dim() <= 1]},
-        ]
-        return AdamW(groups, settings.lr, eps=1e-8)
+        return AdamW(decay_groups(self.model), settings.lr, eps=1e-8, weight_decay=settings.weight_decay)
 
-    def save(self, folder: Path) -> None:
-        self.pipeline.save(folder)
-
-    def recipe(self) -> dict[str, Any]:
-        setup, tokenizer = self.pipeline.setup, self.pipeline.tokenizer
-        return {
-            "task": setup.task,
-            "objective": type(self).__name__,
-            **dataclasses.asdict(setup.layout),
-            **self.model.config.to_dict(),
-            **self.data.recipe(),
-            **({"--model": self._start} if self._start else {}),
-            "the vocabulary": fingerprint(tokenizer.ids_to_tokens, tokenizer.do_lower_case),
-            "the answer set": fingerprint(list((setup.answers or {}).items())),
-        }
+    def recipe(self) -> Recipe:
+        return {"objective": type(self).__name__} | super().recipe()
