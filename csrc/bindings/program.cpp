@@ -1,7 +1,5 @@
-// The engine. A program borrows its tensors, and vitfast/ops/_program/native.py sees that they have not
-// moved.
+// The engine. A program borrows its tensors: vitfast/ops/_program/native.py keeps them alive and in place.
 #include <omp.h>
-#include <pybind11/stl.h>
 
 #include "bindings/tensor_caster.h"
 #include "cpu/engine/checks.h"
@@ -18,13 +16,15 @@ struct PythonList {
 
   double number() { return fields[next++].cast<double>(); }
   View view() { return fields[next++].cast<View>(); }
+  Flat flat() { return fields[next++].cast<Flat>(); }
 };
 
-Program program_of(const py::list& fields) {
+template <class T>
+T from_fields(const py::list& fields) {
   PythonList list{fields};
-  Program program = Fields<PythonList>{list};
+  T value = Fields<PythonList>{list};
   require(list.next == fields.size(), "the extension is older than vitfast's Python; reinstall it");
-  return program;
+  return value;
 }
 
 void answer_signals() {
@@ -32,22 +32,11 @@ void answer_signals() {
   if (PyErr_CheckSignals()) throw py::error_already_set();
 }
 
-// `grids` has the height and width of each space, or nothing if no space is a grid.
-void call(const Program& program, std::vector<View> inputs, int64_t sequences, int64_t tokens, View offsets,
-          View mask, View bias, View chosen, View chosen_offsets, Flat keys, Flat values, int64_t capacity,
-          int64_t length, const std::vector<std::pair<int64_t, int64_t>>& grids, View out, int threads) {
-  Batch batch{
-      std::move(inputs), {}, broadcast(mask), broadcast(bias), chosen, {keys, values, capacity, length}, out,
-      answer_signals};
-  batch.spaces.push_back(space_of(offsets, sequences, tokens));
-  batch.spaces.push_back(space_of(chosen_offsets, sequences, chosen.size[0]));
-  for (size_t i = 0; i < grids.size(); ++i) {
-    const auto [height, width] = grids[i];
-    if (i > kChosen) batch.spaces.push_back(space_of({}, sequences, sequences * height * width));
-    batch.spaces[i].height = height, batch.spaces[i].width = width;
-  }
-  BatchCheck{program, batch};
-  dispatch([&]<Isa isa> { run<isa>(program, batch, threads); });
+void call(const Program& program, const py::list& fields, int threads) {
+  Arguments arguments = from_fields<Arguments>(fields);
+  const py::gil_scoped_release released;
+  const Batch batch = checked_batch(program, std::move(arguments));
+  dispatch([&]<Isa isa> { run<isa>(program, batch, threads, answer_signals); });
 }
 
 }  // namespace
@@ -59,8 +48,8 @@ void bind_encoder(py::module_& module);
 
 void bind_program(py::module_& module) {
   bind_encoder(module);
-  py::class_<engine::Program>(module, "Program").def(py::init(&engine::program_of));
-  module.def("run_program", engine::call, WithoutGil());
+  py::class_<engine::Program>(module, "Program").def(py::init(&engine::from_fields<engine::Program>));
+  module.def("run_program", engine::call);
   module.def("rounded_words", [](int dtype, int64_t width) {
     return dispatch([&]<Isa isa> { return engine::rounded_words<isa>(Dtype{dtype}, width); });
   });

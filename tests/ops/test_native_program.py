@@ -115,6 +115,40 @@ def test_a_sequences_bits_depend_neither_on_its_batch_nor_on_threads(cpu, on_thr
         torch.testing.assert_close(found, alone, atol=0, rtol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("precisions", [(None, torch.float32), ("bfloat16", torch.bfloat16)])
+def test_plain_weights_give_what_packed_ones_do(cpu, precisions):
+    def encoded(precision):
+        torch.manual_seed(0)
+        steps = encoder(2, width=70, head_width=14, precision=precision)
+        return run(steps, batch_of(torch.randn(126, 70), [5, 120, 1]))
+
+    torch.testing.assert_close(*map(encoded, precisions), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ops.PRECISIONS)
+def test_many_sequences_of_which_some_are_empty_or_have_no_chosen_row(on_threads, precision):
+    torch.manual_seed(0)
+    lengths = [0, *torch.randint(40, (90,)).tolist(), 0]
+    counts = [min(length, index % 3) for index, length in enumerate(lengths)]
+    rows = [
+        first + row for first, count in zip(offsets_of(lengths), counts, strict=False) for row in range(count)
+    ]
+    steps = encoder(precision=precision)
+    steps[1:3] = [
+        s.Pick(("picked q",), "q0"),
+        s.Pick(("picked x",), "x0"),
+        steps[1]._replace(q="picked q"),
+        steps[2]._replace(residual="picked x"),
+    ]
+    fields = {"chosen": torch.stack(rows).long(), "chosen_offsets": offsets_of(counts)}
+    batch = batch_of(torch.randn(sum(lengths), 64), lengths, mask=torch.randn(92, 1, 1, 40), **fields)
+    program = ops.NativeProgram(steps, "out")
+    found = on_threads(1, program, batch)
+    assert_near(found, exactly(steps, "out", batch), 0.015 if precision else 1e-5)
+    for count in (3, 8):
+        assert torch.equal(on_threads(count, program, batch), found)
+
+
 def test_decoding_with_a_cache_gives_what_a_causal_pass_does(cpu, on_threads):
     steps, tokens, cache = encoder(2), torch.randn(3, 9, 64), torch.full((2, 2, 3, 2, 10, 32), math.nan)
     mask = torch.ones(9, 9, dtype=torch.bool).tril()[None, None]
@@ -266,6 +300,7 @@ def ints(*values, dtype=torch.int32):
         ({"chosen": ints(0, 3)}, "int64"),
         ({"chosen_offsets": ints(0, 2)}, "offsets"),
         ({"stored": s.Stored(*torch.ones(2, 1, 2, 2, 4, 32), 2)}, "no room"),
+        ({"stored": s.Stored(torch.ones(1, 2, 2, 4, 32), None, 0)}, "cache must be"),
         ({"stored": s.Stored(*torch.ones(2, 1, 1, 2, 4, 32), 0)}, "cache must be"),
         ({"stored": s.Stored(*torch.ones(2, 0, 2, 2, 4, 32), 0)}, "cache must be"),
         ({"stored": s.Stored(*torch.ones(2, 1, 2, 2, 4, 32), 0), "offsets": ints(0, 2, 6)}, "one length"),

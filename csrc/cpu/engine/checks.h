@@ -1,5 +1,4 @@
-// Checks a batch against a program, before any of its pointers is used. Python has checked the program
-// itself.
+// Checks a batch against a program, before any of its pointers is used. Python has checked the program.
 #pragma once
 
 #include <cmath>
@@ -146,5 +145,38 @@ class BatchCheck {
   const int64_t tokens_, longest_;
   int64_t space_ = 0;
 };
+
+struct GridSize {
+  int64_t height, width;
+};
+
+// A batch, as Python passes it.
+struct Arguments {
+  std::vector<View> inputs;
+  int64_t sequences, tokens;
+  View offsets, mask, bias, chosen, chosen_offsets;
+  Cache cache;
+  std::vector<GridSize> grids;  // one for each space, or none if no space is a grid
+  View out;
+};
+
+inline Batch checked_batch(const Program& program, Arguments given) {
+  Batch batch{std::move(given.inputs),
+              {},
+              broadcast(given.mask),
+              broadcast(given.bias),
+              given.chosen,
+              given.cache,
+              given.out};
+  batch.spaces.push_back(space_of(given.offsets, given.sequences, given.tokens));
+  batch.spaces.push_back(space_of(given.chosen_offsets, given.sequences, given.chosen.size[0]));
+  for (size_t i = 0; i < given.grids.size(); ++i) {
+    const auto [height, width] = given.grids[i];
+    if (i > kChosen) batch.spaces.push_back(space_of({}, given.sequences, given.sequences * height * width));
+    batch.spaces[i].height = height, batch.spaces[i].width = width;
+  }
+  BatchCheck{program, batch};
+  return batch;
+}
 
 }  // namespace vitfast::engine

@@ -1,5 +1,4 @@
-// Reads a struct from a flat list of its fields. A vector starts with its length, and a variant with its
-// index.
+// Reads a struct from a flat list of its fields. A vector starts with its length, a variant with its index.
 #pragma once
 
 #include <type_traits>
@@ -10,7 +9,7 @@
 
 namespace vitfast::engine {
 
-// Converts to any type, by taking its fields from a `List`, which has `number()` and `view()`.
+// Converts to any type, by taking its fields from a `List`, which has `number()`, `view()` and `flat()`.
 template <class List>
 struct Fields {
   List& list;
@@ -22,7 +21,7 @@ struct Fields {
 
  private:
   View read(std::type_identity<View>) const { return list.view(); }
-
+  Flat read(std::type_identity<Flat>) const { return list.flat(); }
   Source read(std::type_identity<Source>) const { return list.view(); }
 
   template <class T>

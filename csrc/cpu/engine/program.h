@@ -1,9 +1,8 @@
 // What the engine runs: instructions over buffers, with their barriers and their places in memory.
-// vitfast/ops/_program makes them from steps, and gives each struct its fields in the order that they have
+// vitfast/ops/_program makes them from steps, and lists each struct's fields in the order that they have
 // here.
 #pragma once
 
-#include <functional>
 #include <variant>
 #include <vector>
 
@@ -153,13 +152,13 @@ struct Batch {
   View chosen;      // contiguous int64 tokens
   Cache cache;
   View out;
-  std::function<void()> poll;  // is called now and then on the calling thread, and throws to end the call
 
   int64_t sequences() const { return spaces[kTokens].offsets.size() - 1; }
 };
 
+// `poll` is called now and then on the calling thread, and throws to end the call.
 template <Isa>
-void run(const Program& program, const Batch& batch, int threads);
+void run(const Program& program, const Batch& batch, int threads, void (*poll)());
 
 // The 32-bit words of a row that `op::Round` makes, or 0 if such products read float32.
 template <Isa>

@@ -14,11 +14,11 @@ namespace {
 // Lets the caller end a long call. It may have to wait for Python's lock, so it is asked seldom.
 class Poller {
  public:
-  explicit Poller(const Batch& batch) : batch_(batch) {}
+  explicit Poller(void (*poll)()) : poll_(poll) {}
 
   void operator()() {
-    if (!batch_.poll || Clock::now() < due_) return;
-    batch_.poll();
+    if (Clock::now() < due_) return;
+    poll_();
     due_ = Clock::now() + kInterval;
   }
 
@@ -26,7 +26,7 @@ class Poller {
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::milliseconds kInterval{200};
 
-  const Batch& batch_;
+  void (*const poll_)();
   Clock::time_point due_ = Clock::now() + kInterval;
 };
 
@@ -50,9 +50,9 @@ namespace vitfast {
 using namespace VITFAST_ISA;
 
 template <>
-void engine::run<kIsa>(const Program& program, const Batch& batch, int threads) {
+void engine::run<kIsa>(const Program& program, const Batch& batch, int threads, void (*poll)()) {
   const Partition partition(program, batch, threads);
-  Poller poller(batch);
+  Poller poller(poll);
   if (partition.is_independent) {
     return parallel_for(threads, partition.passes.size(), [&](int64_t index) {
       const WorkBuffer work(program, batch, {&partition.passes[index], 1});

@@ -50,9 +50,11 @@ class Worker {
 
   void wait_for(const Instruction& instruction) {
     if (instruction.wait == Wait::crew) team.meet(1 + crew.index, crew.member.count);
-    if (instruction.wait != Wait::team) return;
-    meet_team();
-    space = &batch.spaces[instruction.space];  // which changes nowhere else
+    if (instruction.wait == Wait::team) meet_team(), join_crew(instruction.space);
+  }
+
+  void join_crew(int64_t of_space) {
+    space = &batch.spaces[of_space];
     first_row = space->offsets[pass.begin];
     crew = Crew(program, rows_of(*space, pass).size(), thread);
   }

@@ -143,18 +143,12 @@ class NativeProgram:
         if stored is not None:
             _check_cache(stored, sequences, compiled.cache_heads)
         out = _library.empty((rows, compiled.result_width), inputs[0], dtype)
-        self._native.run_program(
-            *(compiled.program, inputs, sequences, tokens, offsets, mask, bias, chosen, chosen_offsets),
-            *(
-                keys,
-                values,
-                0 if keys is None else keys.shape[3],
-                length,
-                grids,
-                out,
-                torch.get_num_threads(),
-            ),
-        )
+        cache = keys, values, 0 if keys is None else keys.shape[3], length
+        arguments = [  # `Arguments` in csrc/cpu/engine/checks.h
+            *(len(inputs), *inputs, sequences, tokens, offsets, mask, bias, chosen, chosen_offsets),
+            *(*cache, len(grids), *sum(grids, ()), out),
+        ]
+        self._native.run_program(compiled.program, arguments, torch.get_num_threads())
         return out
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
@@ -219,7 +213,7 @@ class NativeProgram:
 
 def _check_cache(stored: words.Stored, sequences: int, heads: set[tuple[int, int]]) -> None:
     shape = stored.keys.shape
-    fits = len(shape) == 5 and shape == stored.values.shape and shape[1] == sequences
+    fits = len(shape) == 5 and shape == getattr(stored.values, "shape", None) and shape[1] == sequences
     require(
         fits and heads <= {(shape[2], shape[4])},
         "the cache must be float32 (slots, sequences, heads, capacity, head width)",
