@@ -21,7 +21,7 @@ _SUFFIXES = {
     *(".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
 }
 _UNREAD_SUFFIXES = {".heic", ".heif", ".jxl", ".jp2", ".dcm", ".dng", ".arw", ".cr2", ".cr3", ".nef"}
-_TURNS = {  # by EXIF orientation
+_TRANSPOSITIONS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -103,7 +103,7 @@ def upright_rgb(image: Image.Image, white: float | None = None) -> Image.Image:
     image.load()  # which already turns a TIFF
     turn = None
     with suppress(Exception):  # a damaged EXIF block does not cost the picture
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        turn = _TRANSPOSITIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     if image.mode[0] in "IF":  # Pillow would clip these, not scale them
         image = _eight_bits(image, bits, white)
     elif bits == 16:

@@ -166,12 +166,8 @@ class Matcher:
     def __call__(self, image: Image) -> Tensor:
         """Each text's log-odds of matching, on the host. Unlike probabilities, they do not tie at 1."""
         pipeline, odds = self._pipeline, []
-        model, inputs, layout, device = (
-            pipeline.model,
-            pipeline.inputs,
-            pipeline.setup.layout,
-            pipeline.device,
-        )
+        model, inputs, device = pipeline.model, pipeline.inputs, pipeline.device
+        layout = pipeline.setup.layout
         tags = inputs.tag_ids(image.names)
         with pipeline.inference():
             regions = model.bert.embed_regions(

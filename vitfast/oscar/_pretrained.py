@@ -97,9 +97,8 @@ class Pretrained(nn.Module):
                 and `subfolder` go to the hub instead.
         """
         name = pretrained_model_name_or_path
-        hub = {option: fields.pop(option) for option in HUB_OPTIONS if option in fields} | {
-            "cache_dir": cache_dir
-        }
+        hub = {option: fields.pop(option) for option in HUB_OPTIONS if option in fields}
+        hub["cache_dir"] = cache_dir
         if from_tf:
             raise ValueError("from_tf: TensorFlow checkpoints are not read; convert this one to PyTorch")
         config = BertConfig.from_pretrained(name, **hub) if config is None else config

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,14 @@ def fingerprint(*parts: object) -> str:
     return _PREFIX + digest.hexdigest()[:16]
 
 
+def files_recipe(name: str, paths: Sequence[Path]) -> Recipe:
+    """For files that a run reads through as it starts, so that it can afford to notice any edit."""
+    recipe = {name: fingerprint(*paths)}
+    if sampled := [path for path in paths if path.stat().st_size > _BLOCK * _BLOCKS]:
+        recipe[f"a part of {name}"] = fingerprint(map(_whole_digest, sampled))
+    return recipe
+
+
 def config_recipe(config: "PreTrainedConfig") -> Recipe:
     """The fields of a model's config, for `Task.recipe`."""
     return {f"config.{name}": value for name, value in config.to_dict().items() if name not in _BOOKKEEPING}
@@ -47,6 +55,11 @@ def changes(before: Recipe, now: Recipe, prefix: str = "") -> Iterator[str]:
         elif old != new:
             is_digest = str(new).startswith(_PREFIX)
             yield f"{name} has changed" if is_digest else f"{name} was {old!s:.80}, not {new!s:.80}"
+
+
+def _whole_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _pieces(part: object) -> Iterator[bytes | memoryview]:

@@ -21,7 +21,7 @@ from transformers import PreTrainedTokenizerBase
 
 from vitfast.io import check_finite, files_in
 from vitfast.labelling import Labeller
-from vitfast.training import Batch, Recipe, Run, Split, fingerprint
+from vitfast.training import Batch, Recipe, Run, Split, files_recipe
 from vitfast.vit_bert._distillation import UNLABELLED
 from vitfast.vit_bert._model import MASKED_TOKENS
 
@@ -76,7 +76,7 @@ class MaskedText(Split[Labeller, list[float]]):
         self.sentence_ends = set(tokenizer.convert_tokens_to_ids(list(".!?。"))) - {tokenizer.unk_token_id}
 
     def recipe(self) -> Recipe:
-        return {"the text": fingerprint(*self.passages.files)}
+        return files_recipe("the text", self.passages.files)
 
     def __len__(self) -> int:
         return len(self.passages)

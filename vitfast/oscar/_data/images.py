@@ -180,9 +180,8 @@ class Images:
         self._compare(key)
         features = torch.empty(0, self.width or 0)
         if self.features:
-            found, where = next((file for file in self.features if key in file.rows), self.features[0]).read(
-                key
-            )
+            file = next((file for file in self.features if key in file.rows), self.features[0])
+            found, where = file.read(key)
             if len(found) and self.width is not None:
                 check_width(found.shape[1], self.width, where)
             if not found.isfinite().all():

@@ -111,7 +111,9 @@ class Pretraining(Training):
         recipe = {**super().recipe(), "--extra-loss-weight": self._extra_weight()}
         if self.extra is not None:
             recipe["--extra-textb-sample-mode"] = self.extra.setup.layout.textb_sample_mode
-            recipe["--extra-dataset-file"] = fingerprint(self.extra.recipe())
+            extra = self.extra.recipe()
+            recipe["a part of --extra-dataset-file"] = extra.pop("a part of the training data", None)
+            recipe["--extra-dataset-file"] = fingerprint(extra)
         return recipe
 
     def _extra_weight(self) -> float:

@@ -17,7 +17,7 @@ from vitfast.oscar._inputs import Inputs
 from vitfast.oscar._optim import AdamW
 from vitfast.oscar._pipeline import Pipeline
 from vitfast.oscar._setup import Setup
-from vitfast.training import FineTuning, Recipe, Settings, Split, decay_groups, fingerprint
+from vitfast.training import FineTuning, Recipe, Settings, Split, decay_groups, files_recipe, fingerprint
 
 Purpose = Literal["train", "evaluate", "predict"]
 Prediction = TypeVar("Prediction")
@@ -103,8 +103,8 @@ class TaskFile(Split[Pipeline, Prediction]):
         return [self.path]
 
     def recipe(self) -> Recipe:
-        images = fingerprint(*self.images.paths)
-        return {"the training data": fingerprint(*self.files()), "the features or their labels": images}
+        images = {"the features or their labels": fingerprint(*self.images.paths)}
+        return files_recipe("the training data", self.files()) | images
 
     def warn_if_cut(self, count: int, total: int) -> None:
         """Not for training, in which the published lengths cut some texts by design."""
