@@ -102,6 +102,14 @@ def test_a_second_run_into_one_folder_is_refused_while_the_first_lasts(tmp_path)
     assert len(resumed.seen) == 12
 
 
+def test_any_edit_of_a_long_text_is_noticed(tmp_path):
+    (path := tmp_path / "text").write_bytes(text := bytearray(2**23))
+    before = files_recipe("the text", [path])
+    text[2**16 + 1] = 1  # between two of the blocks that a fingerprint reads
+    path.write_bytes(text)
+    assert list(changes(before, files_recipe("the text", [path]))) == ["a part of the text has changed"]
+
+
 def test_a_fingerprint_follows_content_and_not_place(tmp_path):
     for name, content in (("a", "one"), ("b", "one"), ("c", "two")):
         (tmp_path / name).write_text(content)
@@ -114,14 +122,6 @@ def test_a_fingerprint_follows_content_and_not_place(tmp_path):
 
 @pytest.mark.parametrize("resume", [False, True])
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin", "config.json", "metrics.json"])
-def test_any_edit_of_a_long_text_is_noticed(tmp_path):
-    (path := tmp_path / "text").write_bytes(text := bytearray(2**23))
-    before = files_recipe("the text", [path])
-    text[2**16 + 1] = 1  # between two of the blocks that a fingerprint reads
-    path.write_bytes(text)
-    assert list(changes(before, files_recipe("the text", [path]))) == ["a part of the text has changed"]
-
-
 def test_a_folder_with_another_model_is_left_alone(tmp_path, name, resume):
     (tmp_path / name).write_text("someone's")
     (tmp_path / "logs").mkdir()
