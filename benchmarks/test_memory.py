@@ -1,10 +1,11 @@
-"""Memory of a frozen model.
+"""Memory.
 
-Each figure is resident memory in a process of its own, for a model of all-MiniLM-L6-v2's size.
+Each figure is resident memory in a process of its own, for a model of all-MiniLM-L6-v2's widths.
 """
 
 import multiprocessing
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from benchmarks import machine
 
 pytestmark = pytest.mark.cpu_row
 MOST_TEXTS, LONGEST = 8, 128
+SHAPES = "Added to two layers' peak by 500 shapes, after the largest"
 
 
 def in_a_new_process(function, *arguments):
@@ -22,8 +24,8 @@ def in_a_new_process(function, *arguments):
         return pool.apply(function, arguments)
 
 
-def encoder():
-    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6, "vocab_size": 1000}
+def encoder(layers=6):
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": layers, "vocab_size": 1000}
     return transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False).eval()
 
 
@@ -41,15 +43,26 @@ def share_of_matrices(precision):
     return (machine.resident_bytes() - before) / matrices
 
 
-def added_by_shapes(frozen):
-    model = vitfast.freeze(encoder()) if frozen else encoder()
+def train(model, batch, length, dtype=None):
+    with torch.autocast("cpu", dtype, enabled=dtype is not None):
+        loss = model(torch.randint(1000, (batch, length)))[0].square().mean()
+    loss.backward()
+    model.zero_grad()
+
+
+def added_by_shapes(prepare, step):
+    model = prepare(encoder(layers=2))
     shapes = [(batch, length) for batch in range(1, MOST_TEXTS + 1) for length in range(2, LONGEST)]
     for _ in range(2):
-        serve(model, MOST_TEXTS, LONGEST)
+        step(model, MOST_TEXTS, LONGEST)
     before = machine.high_water_mark()
     for shape in random.Random(0).sample(shapes, 500):
-        serve(model, *shape)
+        step(model, *shape)
     return (machine.high_water_mark() - before) / 2**20
+
+
+def fused_for_training(model):
+    return vitfast.fuse(model.train())
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +78,17 @@ def test_packed_weights(record, precision, copy):
     record(name, 100 * in_a_new_process(share_of_matrices, precision), "%", at_most=copy + bookkeeping)
 
 
-def test_many_shapes(record):
-    ours, theirs = (in_a_new_process(added_by_shapes, frozen) for frozen in (True, False))
-    name = "Added to the peak by 500 shapes, after the largest"
+@pytest.mark.parametrize("precision", [None, "bfloat16", "int8"])
+def test_many_shapes(record, precision):
+    added = in_a_new_process(added_by_shapes, partial(vitfast.freeze, precision=precision), serve)
+    record(f"{SHAPES}, frozen, {precision or 'float32'}", added, "MB", at_most=50)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=["float32", "bfloat16"])
+def test_many_shapes_in_training(record, dtype):
+    ours, theirs = (
+        in_a_new_process(added_by_shapes, prepare, partial(train, dtype=dtype))
+        for prepare in (fused_for_training, torch.nn.Module.train)
+    )
+    name = f"{SHAPES}, training, {'bf16 autocast' if dtype else 'float32'}"
     record(name, ours, "MB", peers={"transformers": theirs}, at_most=50)

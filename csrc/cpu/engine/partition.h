@@ -8,6 +8,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "cpu/engine/program.h"
 #include "cpu/engine/team.h"
@@ -57,7 +58,8 @@ struct Partition {
     is_independent = threads > 1 && rows >= 6 * threads * longest && longest <= kLongestAlone;
     // Reading a weight costs about as much as multiplying 16 more rows by it.
     const double worth = (rows + 16) * program.threads_per_row;
-    team = is_independent ? 1 : std::clamp<double>(worth, 1, threads);
+    // Each thread also makes every barrier longer, so a large team grows as the root of the work.
+    team = is_independent ? 1 : std::clamp<double>(std::min(worth, std::sqrt(8 * worth)), 1, threads);
     passes = passes_of(space, kPassRows * team, is_independent);
   }
 };
