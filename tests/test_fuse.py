@@ -83,6 +83,8 @@ def test_hidden_states_survive_a_fall_back_to_transformers():
         {"init_values": 0.5, "drop_path_rate": 0.5},
         {"global_pool": "avg", "class_token": False},
         {"global_pool": "map"},
+        {"qk_norm": True},
+        {"qk_norm": True, "norm_layer": "rmsnorm"},
         {"reg_tokens": 2, "no_embed_class": True},
         {"pre_norm": True, "qkv_bias": False, "act_layer": "quick_gelu"},
         {"dynamic_img_size": True, "norm_layer": "rmsnorm", "scale_mlp_norm": True},
@@ -127,7 +129,7 @@ class OwnBert(transformers.BertModel):
 @pytest.mark.parametrize(
     ("make", "named"),
     [
-        (lambda: timm_vit(qk_norm=True), "qk_norm"),
+        (lambda: timm_vit(scale_attn_norm=True), "scale_attn_norm"),
         (lambda: timm_vit(block_fn=ResPostBlock), "ResPostBlock"),
         (lambda: timm_vit(mlp_layer=SwiGLU), "SwiGLU"),
         (lambda: timm_vit(VisionTransformerDistilled), "VisionTransformerDistilled"),

@@ -6,10 +6,10 @@ LAYERS = [
     ["ops"],
     ["io"],
     ["nn"],
+    ["_families"],
     ["training"],
     ["labelling"],
     ["vit", "bert", "vit_bert", "oscar", "vinvl"],
-    ["_families"],
     ["_bench"],
     ["cli"],
 ]

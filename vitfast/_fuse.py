@@ -1,46 +1,47 @@
 """Moves live transformers and timm models onto the fused encoder, and freezes them for inference."""
 
 import importlib
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import nn
 
-from vitfast.nn import DropIn, Plan, adopt, mark_frozen
-from vitfast.ops import PRECISIONS, announce_fallback
+from vitfast._padding_readers import padding_readers
+from vitfast.nn import PRECISIONS, DropIn, Encoder, adopt, encoder_of, mark_frozen
+from vitfast.ops import announce_fallback, check_flag, interception
 
 Model = TypeVar("Model", bound=nn.Module)
 
 # For each file of models, the module with their drop-ins under the same names, imported when it is met.
 _CORE_FAMILIES = {
-    "transformers.models.bert.modeling_bert": "vitfast.bert._models",
-    "transformers.models.vit.modeling_vit": "vitfast.vit._models",
-    "timm.models.vision_transformer": "vitfast.vit._timm",
+    "modeling_bert": "vitfast.bert._models",
+    "modeling_vit": "vitfast.vit._models",
+    "vision_transformer": "vitfast._families.timm",
 }
-_FURTHER = (
-    "clip",
-    "deit",
-    "dinov2",
-    "distilbert",
-    "electra",
-    "modernbert",
-    "mpnet",
-    "roberta",
-    "siglip",
-    "xlm_roberta",
-)
-_FAMILIES = _CORE_FAMILIES | {
-    f"transformers.models.{name}.modeling_{name}": f"vitfast._families.{name}" for name in _FURTHER
-}
+_DECLARED = sorted({file.stem for file in Path(__file__).parent.glob("_families/[!_]*.py")} - {"timm"})
+_FAMILIES = {f"modeling_{name}": f"vitfast._families.{name}" for name in _DECLARED} | _CORE_FAMILIES
 
 
-def fuse(model: Model, *, skip_padding: bool = False) -> Model:
+class _Finding(NamedTuple):
+    module: nn.Module
+    drop_in: Any
+    refusal: str | None
+
+    @property
+    def is_core(self) -> bool:
+        return self.drop_in.__module__ in _CORE_FAMILIES.values()
+
+
+def fuse(model: Model, *, skip_padding: bool | None = None) -> Model:
     """Run every encoder of a supported family in `model` on vitfast, in place.
 
     The parameters stay the same objects under the same names, so an optimizer that exists goes on working.
 
     Args:
         model: a transformers or timm model, under any head, or a module that holds one.
-        skip_padding: every later call does no work on padded positions, and gives zeros there.
+        skip_padding: whether later calls do no work on padded positions, and give zeros there. None leaves
+            it as it is, which at first is False.
 
     Returns:
         `model`.
@@ -48,115 +49,139 @@ def fuse(model: Model, *, skip_padding: bool = False) -> Model:
     Raises:
         ValueError: there is nothing to fuse, or a variant cannot be reproduced. Nothing has changed then.
     """
-    adoptions, refusals = _survey(model)
+    findings = _survey(model, skip_padding)
     # A BERT or ViT is fused even beside a variant of some other family.
-    has_core = any(_FAMILIES[kind._original.__module__] in _CORE_FAMILIES.values() for _, kind in adoptions)
-    for is_core, refusal in refusals:
-        if is_core or not has_core:
-            raise ValueError(refusal)
-    if not adoptions:
-        raise ValueError(
-            f"{type(model).__name__} holds no encoder that vitfast knows: timm's VisionTransformer, "
-            f"or transformers' bert, vit, {', '.join(_FURTHER)}"
-        )
-    _adopt_all(adoptions, refusals)
-    for module, _ in adoptions if skip_padding else ():
-        module._skip_padding = True
+    has_core = any(finding.is_core and not finding.refusal for finding in findings)
+    for finding in findings:
+        if finding.refusal and (finding.is_core or not has_core):
+            raise ValueError(finding.refusal)
+    if not findings:
+        raise ValueError(_nothing_known(model))
+    _adopt_all(model, findings, skip_padding)
     return model
 
 
-def freeze(model: Model, *, precision: str | None = None, cuda_graphs: bool = False) -> Model:
+def freeze(
+    model: Model, *, precision: str | None = None, skip_padding: bool | None = None, cuda_graphs: bool = False
+) -> Model:
     """Fuse a model and prepare it for inference, in place. `unfreeze` undoes it.
 
-    The model goes into eval mode and stops asking for gradients. On a CPU, its first call packs the layers'
-    weights, beside the originals, and all its layers then run in one native call. The detector folds its
-    batch norms. Classes of layers, parameter names and checkpoints stay as they are.
+    The model goes into eval mode and stops asking for gradients. On a CPU, the weights of its layers, or of
+    the detector's convolutions, are packed at once beside the originals, and then all run in one native
+    call. Classes of layers, parameter names and checkpoints stay as they are.
 
     Args:
-        model: any module. One with no supported encoder only changes mode.
-        precision: of the layers' products. None is the weights' own, or autocast's. "bfloat16" and "int8",
-            which is for a CPU only, are faster and change the answers a little: see docs/precision.md.
+        model: any module. One with no supported encoder only changes mode, with a warning.
+        precision: of the layers' products. None is the weights' own, or autocast's, and "float32" overrides
+            both. "bfloat16" and "int8", which is for a CPU only, are faster and change the answers a little:
+            see docs/precision.md.
+        skip_padding: as for `fuse`.
         cuda_graphs: on a GPU, replay the layers from a CUDA graph, for small batches.
 
     Returns:
         `model`.
     """
-    adoptions, refusals = _survey(model)
-    if precision not in PRECISIONS:
-        raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
-    if precision == "int8" and (device := next((p.device for p in model.parameters() if not p.is_cpu), None)):
-        raise ValueError(f"precision 'int8' has a kernel for the CPU only, but the model is on {device}")
-    folding: list[Any] = [module for module in model.modules() if _folds_weights(module)]
-    if precision and refusals:
-        raise ValueError(refusals[0][1])
-    has_encoder = adoptions or any(hasattr(type(module), "_adapter") for module in model.modules())
-    if precision and not (has_encoder or (folding and precision == "bfloat16")):
-        raise ValueError(f"{type(model).__name__} holds no encoder that vitfast can run in {precision}")
-    _adopt_all(adoptions, refusals)
+    findings = _survey(model, skip_padding)
+    check_flag("cuda_graphs", cuda_graphs)
+    _check_precision(model, precision)
+    is_narrow = precision in ("bfloat16", "int8")
+    if is_narrow and (refusal := next((finding.refusal for finding in findings if finding.refusal), None)):
+        raise ValueError(refusal)
+    if not findings and not any(
+        _is_ours(module, "_adapter") or _is_ours(module, "_freeze") for module in model.modules()
+    ):
+        if is_narrow:
+            raise ValueError(f"nothing can run in {precision}: {_nothing_known(model)}")
+        announce_fallback(f"freeze has nothing to speed up: {_nothing_known(model)}")
+    _adopt_all(model, findings, skip_padding)
     mark_frozen(model, precision, cuda_graphs)
-    for module in folding:
-        module._freeze()
+    modules: list[Any] = [] if interception() else list(model.modules())
+    for module in modules:
+        if _is_ours(module, "_adapter"):
+            encoder = encoder_of(module)
+            encoder.packed_weights(encoder.like)
+        if _is_ours(module, "_freeze"):
+            module._freeze()
     return model
 
 
-def _survey(model: nn.Module) -> tuple[list[tuple[Any, Any]], list[tuple[bool, str]]]:
-    """Each module with its drop-in class, and each refusal with whether it is of a core family."""
+def _check_precision(model: nn.Module, precision: str | None) -> None:
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
+    for parameter in (parameter for parameter in model.parameters() if not parameter.is_cpu):
+        if precision == "int8":
+            raise ValueError(
+                f"precision 'int8' has a kernel for the CPU only, but the model is on {parameter.device}"
+            )
+        if precision == "float32" and parameter.is_floating_point() and parameter.dtype != torch.float32:
+            raise ValueError(
+                f"on {parameter.device}, precision 'float32' needs float32 weights: call model.float()"
+            )
+
+
+def _survey(model: nn.Module, skip_padding: bool | None) -> list[_Finding]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    adoptions, refusals = [], []
+    if skip_padding is not None:
+        check_flag("skip_padding", skip_padding)
+    findings = []
     for module in model.modules():
-        original = next((kind for kind in type(module).__mro__ if _drop_in_of(kind)), None)
-        if original is None:
+        if (kind := next(filter(None, map(_drop_in_of, type(module).__mro__)), None)) is None:
             continue
-        kind = _drop_in_of(original)
-        is_exact = type(module) is original or isinstance(module, kind)
-        if not hasattr(kind, "_adapter"):  # a head, which may as well stay as it is and call a fused base
-            variant = None if is_exact and not getattr(module.config, "is_decoder", False) else ""
-        else:
-            variant = _variant(module, kind) if is_exact else f"is a subclass of {original.__name__}"
-        if variant is None:
-            adoptions.append((module, type(module) if isinstance(module, kind) else kind))
-        elif variant:
-            refusals.append(
-                (
-                    original.__module__ in _CORE_FAMILIES,
-                    f"cannot fuse this {type(module).__name__}: it {variant}",
-                )
-            )
-    return adoptions, refusals
+        variant = _variant(module, kind)
+        if variant is None or hasattr(kind, "_adapter"):  # a head may as well stay, and call a fused base
+            refusal = variant and f"cannot fuse this {type(module).__name__}: it {variant}"
+            findings.append(_Finding(module, kind, refusal))
+    return findings
 
 
 def _drop_in_of(kind: type) -> Any:
-    family = _FAMILIES.get(kind.__module__)
+    is_known = kind.__module__.startswith(("transformers.models.", "timm.models."))
+    family = _FAMILIES.get(kind.__module__.rpartition(".")[2]) if is_known else None
     found = family and getattr(importlib.import_module(family), kind.__name__, None)
     return found if getattr(found, "_original", None) is kind else None
 
 
-def _variant(module: Any, kind: Any) -> str | None:
-    """What the model has that a plan has no word for. Hooks and patches come and go, and only warn."""
+def _variant(module: nn.Module, kind: Any) -> str | None:
+    """What the model has that no declaration has a word for. Hooks and patches come and go, and only warn."""
+    if type(module) is not kind._original and not isinstance(module, kind):
+        return f"is a subclass of {kind._original.__name__}"
     if getattr(getattr(module, "config", None), "is_decoder", False):
         return "is a decoder (is_decoder)"
-    if issubclass(kind, DropIn):
-        return None
-    reasons = (layer.reason for layer in Plan(module, kind._adapter).refused)
-    return next(
-        (
-            f"has a layer where {reason}"
-            for reason in reasons
-            if "hooked" not in reason and "patched" not in reason
-        ),
-        None,
+    refusals = (
+        []
+        if issubclass(kind, DropIn)
+        else [layer.refusal for layer in Encoder(module, kind._adapter).refused]
     )
+    return next((f"has a layer where {refusal.reason}" for refusal in refusals if refusal.is_lasting), None)
 
 
-def _adopt_all(adoptions: list[tuple[Any, Any]], refusals: list[tuple[bool, str]]) -> None:
-    for _, refusal in refusals:
-        announce_fallback(refusal)
-    for module, kind in adoptions:
-        adopt(module, kind)
+def _adopt_all(model: nn.Module, findings: list[_Finding], skip_padding: bool | None) -> None:
+    for finding in findings:
+        if finding.refusal:
+            announce_fallback(finding.refusal)
+    for module, kind, refusal in findings:
+        if not refusal and not isinstance(module, kind):
+            adopt(module, kind)
+    if skip_padding is None:
+        return
+    readers = padding_readers(model) if skip_padding else {}
+    for module in model.modules():
+        if _is_ours(module, "_skip_padding"):
+            vars(module)["_skip_padding"] = skip_padding and module not in readers
+            if module in readers:
+                announce_fallback(f"padding is left in for a {type(module).__name__}: {readers[module]}")
 
 
-def _folds_weights(module: nn.Module) -> bool:
+def _is_ours(module: nn.Module, attribute: str) -> bool:
     return any(
-        kind.__module__.startswith("vitfast.") and "_freeze" in vars(kind) for kind in type(module).__mro__
+        kind.__module__.startswith("vitfast.") and attribute in vars(kind) for kind in type(module).__mro__
     )
+
+
+def _nothing_known(model: nn.Module) -> str:
+    inner = [module for module in model.modules() if hasattr(getattr(module, "config", None), "model_type")]
+    name = type(model).__name__
+    name += f", with its {type(inner[0]).__name__}," if inner and inner[0] is not model else ""
+    known = ", ".join(_DECLARED)
+    return f"{name} holds no encoder that vitfast knows: timm's VisionTransformer, or transformers' {known}"

@@ -44,10 +44,7 @@ void call(const Program& program, const py::list& fields, int threads) {
 
 namespace vitfast {
 
-void bind_encoder(py::module_& module);
-
 void bind_program(py::module_& module) {
-  bind_encoder(module);
   py::class_<engine::Program>(module, "Program").def(py::init(&engine::from_fields<engine::Program>));
   module.def("run_program", engine::call);
   module.def("rounded_words", [](int dtype, int64_t width) {

@@ -9,14 +9,14 @@ import vitfast
 from tests.support.twins import MASK, assert_close, tiny_bert, tiny_vit, twins
 from vitfast import ops
 from vitfast.bert import BertModel
-from vitfast.nn import KeyValueCache, encode, plan_of
-from vitfast.nn._packing import visible_keys
+from vitfast.nn import KeyValueCache, encode, encoder_of
+from vitfast.nn._layouts import visible_keys
 from vitfast.vit import ViTModel
 
 
 def stack(pre_norm, device="cpu"):
     model_class, config = (ViTModel, tiny_vit()) if pre_norm else (BertModel, tiny_bert())
-    return {"plan": plan_of(twins(model_class, config, device)[0])}
+    return {"encoder": encoder_of(twins(model_class, config, device)[0])}
 
 
 @pytest.mark.parametrize("pre_norm", [False, True])
@@ -55,13 +55,13 @@ def test_skipping_work_changes_no_row_and_no_gradient(pre_norm, batch, length, f
 
 @pytest.mark.parametrize("pre_norm", [False, True])
 def test_products_cover_only_live_tokens_and_wanted_rows(pre_norm, monkeypatch):
-    hidden, mask, products, linear = torch.randn(3, 7, 32), MASK.bool()[:, None, None], [], ops.model_linear
+    hidden, mask, products, linear = torch.randn(3, 7, 32), MASK.bool()[:, None, None], [], ops.linear_forward
 
-    def counted(x, weight, *args, **kwargs):
-        products.append(len(x) * weight.numel())
-        return linear(x, weight, *args, **kwargs)
+    def counted(x, weights, *args):
+        products.extend(len(x) * weight.numel() for weight in weights)
+        return linear(x, weights, *args)
 
-    monkeypatch.setattr(ops, "model_linear", counted)
+    monkeypatch.setattr(ops, "linear_forward", counted)
     encode(hidden=hidden, mask=mask, rows="first", **stack(pre_norm))
     live, keys_and_values, the_rest = int(MASK.sum()) + 1, 2 * 32 * 32, 2 * 32 * 32 + 2 * 32 * 48
     assert sum(products) == live * (2 * keys_and_values + the_rest) + 3 * the_rest
@@ -82,11 +82,11 @@ def test_nan_in_padding_reaches_no_real_token():
 @pytest.mark.parametrize("mode", ["autograd", "inference", "frozen"])
 def test_cache_continues_a_causal_sequence(mode):
     model = twins(BertModel, tiny_bert())[0].eval()
-    plan = plan_of(vitfast.freeze(model) if mode == "frozen" else model)
+    encoder = encoder_of(vitfast.freeze(model) if mode == "frozen" else model)
     hidden, causal, cache = torch.randn(2, 30, 32), torch.ones(1, 1, 30, 30).tril().bool(), KeyValueCache(2)
-    expected = encode(plan, hidden, causal).hidden
+    expected = encode(encoder, hidden, causal).hidden
     with torch.set_grad_enabled(mode == "autograd"):
         for start, end in [(0, 4), *((start, start + 2) for start in range(4, 30, 2))]:
-            found = encode(plan, hidden[:, start:end], causal[..., start:end, :end], cache=cache).hidden
+            found = encode(encoder, hidden[:, start:end], causal[..., start:end, :end], cache=cache).hidden
             cache.stored = end
             assert_close(found, expected[:, start:end])

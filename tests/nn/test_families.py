@@ -12,7 +12,7 @@ import vitfast
 from tests.support.families import FAMILIES, TEXT_FAMILIES, build, inputs_for
 from tests.support.targets import NATIVE_DEVICES
 from tests.support.twins import MASK, assert_close
-from vitfast.nn import _run_native
+from vitfast.nn import _route
 
 
 def pair(family, head="Model", device="cpu", **changes):
@@ -47,7 +47,7 @@ def test_outputs_and_gradients(family, device):
 @pytest.mark.parametrize("most_native_tokens", [0, 256])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_inference(family, most_native_tokens, monkeypatch):
-    monkeypatch.setattr(_run_native, "MOST_UNFROZEN_TOKENS", most_native_tokens)
+    monkeypatch.setattr(_route, "MOST_UNFROZEN_TOKENS", most_native_tokens)
     ours, original, inputs = pair(family)
     with torch.no_grad():
         assert_same(ours(**inputs), original(**inputs))

@@ -98,6 +98,7 @@ def test_no_wait_where_the_caller_gives_the_lengths(main_target):
 def test_mask_on_the_host_needs_no_value_from_the_device(monkeypatch, model_class, skip_padding):
     """Meta tensors have no values, so reading one would raise."""
     monkeypatch.setattr(ops, "may_read_values", lambda tensor: True)
+    monkeypatch.setattr(ops, "attends_packed", lambda *_: True)
     model, ids = model_class(tiny_bert()).to("meta"), text_batch("meta")["input_ids"]
     model(ids, MASK, skip_padding=skip_padding)[0].sum().backward()
     with pytest.raises(NotImplementedError, match="meta"):

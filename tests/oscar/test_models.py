@@ -19,8 +19,7 @@ from tests.support.oscar import (
     to_device,
 )
 from tests.support.twins import assert_close
-from vitfast import oscar
-from vitfast.nn import _run_ops
+from vitfast import ops, oscar
 
 Classifier = oscar.ImageBertForSequenceClassification
 
@@ -105,8 +104,13 @@ def test_a_wrong_number_of_masked_ids_does_not_pass(main_target):
 
 
 def test_layers_are_given_no_padding(monkeypatch):
-    seen, expand = [], _run_ops._expand
-    monkeypatch.setattr(_run_ops, "_expand", lambda layer, x: seen.append(len(x)) or expand(layer, x))
+    seen, product = [], ops.linear_forward
+
+    def note_expansion(x, weights, biases, activation, *others):
+        seen.extend([len(x)] if activation else [])
+        return product(x, weights, biases, activation, *others)
+
+    monkeypatch.setattr(ops, "linear_forward", note_expansion)
     tiny_model(Classifier)(**pair_batch())
     marked = F.one_hot(torch.tensor([1, 2, 3]), 10)
     tiny_model(oscar.BertForImageCaptioning)(**caption_batch(), masked_pos=marked, masked_ids=marked * 5)

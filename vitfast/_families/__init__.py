@@ -1,1 +1,6 @@
-"""The families that only `fuse` and `freeze` reach. docs/add-a-family.md tells how to add one."""
+"""Each family's declaration, in a module named after its file in transformers. See docs/add-a-family.md."""
+
+from vitfast._families.bert import LikeBert, bert_adapter
+from vitfast._families.vit import LikeViT, vit_adapter
+
+__all__: list[str] = []

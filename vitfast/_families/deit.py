@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers.models.deit import modeling_deit as original
 
+from vitfast._families.vit import LikeViT, vit_adapter
 from vitfast.nn import Embedded, ReadsFirstRow
-from vitfast.vit import LikeViT, vit_adapter
 
 
 class DeiTModel(LikeViT, original.DeiTModel):

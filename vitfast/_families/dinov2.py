@@ -60,7 +60,12 @@ def _describe(layer: Any) -> Block:
 
 class Dinov2Model(Fused, original.Dinov2Model):
     _adapter = Adapter(
-        "encoder.layer", _CLASSES, _describe, {"encoder": original.Dinov2Encoder}, "layernorm", not _IS_SPLIT
+        "encoder.layer",
+        _CLASSES,
+        _describe,
+        {"encoder": original.Dinov2Encoder},
+        "layernorm",
+        calls_layers=not _IS_SPLIT,
     )
 
     def _embed(self, pixel_values: Any, bool_masked_pos: Any) -> Embedded:

@@ -4,7 +4,8 @@ from typing import Any
 
 from transformers.models.distilbert import modeling_distilbert as original
 
-from vitfast.nn import Adapter, Block, Branch, Embedded, Fused, ReadsFirstRow, check_text, checkpoint_of
+from vitfast._families._text import Text, bert_embeddings
+from vitfast.nn import Adapter, Block, Branch, ReadsFirstRow, checkpoint_of
 
 
 def _describe(layer: Any) -> Block:
@@ -24,19 +25,17 @@ def _describe(layer: Any) -> Block:
     )
 
 
-class DistilBertModel(Fused, original.DistilBertModel):
+class DistilBertModel(Text, original.DistilBertModel):
     _adapter = Adapter(
         "transformer.layer",
         {"": original.TransformerBlock, "attention": original.DistilBertSelfAttention, "ffn": original.FFN},
         _describe,
         {"transformer": original.Transformer},
+        embeddings=bert_embeddings(original.Embeddings),
     )
 
-    def _embed(self, input_ids: Any, attention_mask: Any, inputs_embeds: Any, position_ids: Any) -> Embedded:
-        check_text(
-            input_ids, inputs_embeds, self.config.max_position_embeddings if position_ids is None else None
-        )
-        return Embedded(self.embeddings(input_ids, inputs_embeds, position_ids), attention_mask)
+    def _hidden(self, ids: Any, types: Any, positions: Any, embeds: Any) -> Any:
+        return self.embeddings(ids, embeds, positions)
 
 
 class DistilBertForSequenceClassification(ReadsFirstRow, original.DistilBertForSequenceClassification):

@@ -5,12 +5,16 @@ from typing import Any
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 from transformers.models.electra import modeling_electra as original
 
-from vitfast.bert import LikeBert, bert_adapter
+from vitfast._families.bert import LikeBert, bert_adapter
 from vitfast.nn import Encoded, ReadsFirstRow
 
 
 class ElectraModel(LikeBert, original.ElectraModel):
-    _adapter = bert_adapter(original, "Electra")
+    _adapter = bert_adapter(original, "Electra", "embeddings_project")
+
+    def _hidden(self, *inputs: Any) -> Any:
+        hidden = super()._hidden(*inputs)
+        return self.embeddings_project(hidden) if "embeddings_project" in self._modules else hidden
 
     def _output(self, encoded: Encoded) -> Any:
         return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=encoded.hidden)

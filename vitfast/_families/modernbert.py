@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from transformers.models.modernbert import modeling_modernbert as original
 
-from vitfast.nn import Adapter, Block, Branch, Embedded, Fused, check_text, checkpoint_of
+from vitfast._families._text import Text
+from vitfast.nn import Adapter, Block, Branch, Embeddings, checkpoint_of
 
 
 def _describe(layer: Any) -> Block:
@@ -29,7 +30,7 @@ def _describe(layer: Any) -> Block:
     )
 
 
-class ModernBertModel(Fused, original.ModernBertModel):
+class ModernBertModel(Text, original.ModernBertModel):
     _adapter = Adapter(
         "layers",
         {
@@ -39,14 +40,20 @@ class ModernBertModel(Fused, original.ModernBertModel):
         },
         _describe,
         final_norm="final_norm",
+        embeddings=Embeddings(
+            {"embeddings": original.ModernBertEmbeddings},
+            {"input_ids": "embeddings.tok_embeddings"},
+            ("embeddings.norm", "embeddings.drop"),
+        ),
         calls_layers=False,
     )
     _ties_last_hidden_state = True
 
-    def _embed(self, input_ids: Any, attention_mask: Any, position_ids: Any, inputs_embeds: Any) -> Embedded:
-        check_text(input_ids, inputs_embeds, None)
-        hidden = self.embeddings(input_ids=input_ids, inputs_embeds=inputs_embeds)
-        if position_ids is None:
-            position_ids = torch.arange(hidden.shape[1], device=hidden.device)[None]
-        turns = {kind: self.rotary_emb(hidden, position_ids, kind) for kind in set(self.config.layer_types)}
-        return Embedded(hidden, attention_mask, turns=turns)
+    def _hidden(self, ids: Any, types: Any, positions: Any, embeds: Any) -> Any:
+        return self.embeddings(input_ids=ids, inputs_embeds=embeds)
+
+    def _relative(self, like: Any, length: int, positions: Any) -> dict[str, Any]:
+        positions = torch.arange(length, device=like.device)[None] if positions is None else positions
+        return {
+            "rotary": {kind: self.rotary_emb(like, positions, kind) for kind in set(self.config.layer_types)}
+        }

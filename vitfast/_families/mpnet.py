@@ -5,7 +5,8 @@ from typing import Any
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.mpnet import modeling_mpnet as original
 
-from vitfast.nn import Adapter, Block, Branch, Embedded, Encoded, Fused, check_text, pool
+from vitfast._families._text import Text, bert_embeddings
+from vitfast.nn import Adapter, Block, Branch, Encoded, ForwardsOptions, pool
 
 
 def _describe(layer: Any) -> Block:
@@ -23,7 +24,7 @@ def _describe(layer: Any) -> Block:
     )
 
 
-class MPNetModel(Fused, original.MPNetModel):
+class MPNetModel(Text, original.MPNetModel):
     _adapter = Adapter(
         "encoder.layer",
         {
@@ -35,16 +36,20 @@ class MPNetModel(Fused, original.MPNetModel):
         },
         _describe,
         {"encoder": original.MPNetEncoder},
+        embeddings=bert_embeddings(original.MPNetEmbeddings),
         calls_layers=False,
     )
     _pooler = original.MPNetPooler
+    _counts_real_tokens = True
 
-    def _embed(self, input_ids: Any, attention_mask: Any, position_ids: Any, inputs_embeds: Any) -> Embedded:
-        check_text(
-            input_ids, inputs_embeds, self.config.max_position_embeddings if position_ids is None else None
-        )
-        hidden = self.embeddings(input_ids=input_ids, position_ids=position_ids, inputs_embeds=inputs_embeds)
-        return Embedded(hidden, attention_mask, bias=self.encoder.compute_position_bias(hidden[:1]))
+    def _hidden(self, ids: Any, types: Any, positions: Any, embeds: Any) -> Any:
+        return self.embeddings(input_ids=ids, position_ids=positions, inputs_embeds=embeds)
+
+    def _positions(self, ids: Any) -> Any:
+        return original.create_position_ids_from_input_ids(ids, self.embeddings.padding_idx)
+
+    def _relative(self, like: Any, length: int, positions: Any) -> dict[str, Any]:
+        return {"bias": self.encoder.compute_position_bias(like.new_empty(1, length, 0))}
 
     def _output(self, encoded: Encoded) -> Any:
         return BaseModelOutputWithPooling(
@@ -53,3 +58,23 @@ class MPNetModel(Fused, original.MPNetModel):
 
     def _as_tuple(self, output: Any) -> tuple[Any, ...]:
         return output.to_tuple() if self.pooler is not None else (output[0], None, *output[1:])
+
+
+class MPNetForMaskedLM(ForwardsOptions, original.MPNetForMaskedLM):
+    pass
+
+
+class MPNetForSequenceClassification(ForwardsOptions, original.MPNetForSequenceClassification):
+    pass
+
+
+class MPNetForMultipleChoice(ForwardsOptions, original.MPNetForMultipleChoice):
+    pass
+
+
+class MPNetForTokenClassification(ForwardsOptions, original.MPNetForTokenClassification):
+    pass
+
+
+class MPNetForQuestionAnswering(ForwardsOptions, original.MPNetForQuestionAnswering):
+    pass

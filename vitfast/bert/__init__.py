@@ -3,7 +3,6 @@
 from transformers import BertConfig
 
 from vitfast.bert._commands import Commands
-from vitfast.bert._family import LikeBert, bert_adapter
 from vitfast.bert._models import (
     BertForMaskedLM,
     BertForPreTraining,

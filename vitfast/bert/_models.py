@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from transformers.models.bert import modeling_bert as original
 from transformers.utils import can_return_tuple
 
-from vitfast.bert._family import LikeBert, bert_adapter
+from vitfast._families import LikeBert, bert_adapter
 from vitfast.nn import DropIn, ReadsFirstRow, adopt, picked
 
 _IGNORED_LABEL = -100

@@ -5,6 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from vitfast.nn._adapter import Block
+from vitfast.ops import Stored
+
 # (layer, k, v) -> (k, v), each (B,H,N,D): puts a layer's earlier keys and values before its new ones.
 Cache = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -28,11 +31,18 @@ class KeyValueCache:
             self._recorded[layer] = k, v
             return k, v
         batch, heads, count, width = k.shape
-        keys, values = self.room_for(batch, heads, count, width, k)[:, layer, :, :, :end]
+        keys, values = self._room_for(batch, heads, count, width, k)[:, layer, :, :, :end]
         keys[:, :, stored:], values[:, :, stored:] = k, v
         return keys, values
 
-    def room_for(self, batch: int, heads: int, count: int, width: int, like: Tensor) -> Tensor:
+    def room_for_native(self, block: Block, batch: int, count: int) -> Stored:
+        """For `count` more tokens of each sequence, in layers like `block`."""
+        features = block.qkv[-1].weight.shape[0] * len(block.qkv) // 3  # type: ignore[index]
+        like = torch.empty(0, dtype=torch.float32, device="cpu")
+        keys, values = self._room_for(batch, features // block.head_width, count, block.head_width, like)
+        return Stored(keys, values, self.stored)
+
+    def _room_for(self, batch: int, heads: int, count: int, width: int, like: Tensor) -> Tensor:
         old, stored = self._buffer, self.stored
         if old is None or old.shape[4] < stored + count:
             capacity = stored + count * (_CALLS_OF_ROOM if stored else 1)

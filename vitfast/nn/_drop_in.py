@@ -15,10 +15,11 @@ from vitfast import ops
 from vitfast.io import staged_folder
 from vitfast.nn import _gate as gate
 from vitfast.nn._adapter import Adapter
-from vitfast.nn._encoder import Encoded, Rows, encode
+from vitfast.nn._encode import encode
+from vitfast.nn._encoder import Encoder, encoder_of, of_layer
+from vitfast.nn._gate import Refusal
 from vitfast.nn._inputs import attention_mask_4d
-from vitfast.nn._packing import Turns, visible_keys
-from vitfast.nn._plan import Plan, plan_of
+from vitfast.nn._layouts import Encoded, Rows, visible_keys
 
 _OUTPUTS = "output_attentions", "output_hidden_states"
 _HARMLESS = *_OUTPUTS, "return_dict", "use_cache", "num_items_in_batch", "token_type_ids"
@@ -68,23 +69,24 @@ class DropIn:
 class Embedded(NamedTuple):
     """What a family makes of its inputs, in the terms of `encode`."""
 
-    hidden: Tensor
+    hidden: Tensor | Mapping[str, Tensor]
     mask: Tensor | None = None  # as the caller gave it
     bias: Tensor | None = None
-    turns: Mapping[str, Turns] = {}
+    rotary: Mapping[str, tuple[Tensor, Tensor]] = {}
     pooled_at: int | Tensor = 0
 
 
 class Fused(DropIn):
     """A base model of transformers on the encoder. A family gives its `_adapter`, `_embed` and `_output`.
 
-    A call with any input that `_embed` does not name is left to the original.
+    `_embed` may take the `encoder`, and inputs by name. A call with any other input is left to the original.
     """
 
     _adapter: ClassVar[Adapter]
     _embed: Callable[..., Embedded]
     _pooler: ClassVar[type[nn.Module] | None] = None  # the class of `pooler`, which reads only the first row
     _ties_last_hidden_state: ClassVar[bool] = False  # whether the last of `hidden_states` has the final norm
+    _parts_texts: ClassVar[bool] = False  # whether `_embed` keeps texts apart that `position_ids` pack
     _positional: ClassVar[tuple[str, ...]]  # the parameters of the original's `forward`
     _embedded: ClassVar[tuple[str, ...]]  # and those of `_embed`
     _skip_padding = False  # set by `fuse`
@@ -104,60 +106,66 @@ class Fused(DropIn):
         _rows: Rows = "all",
         **kwargs: Any,
     ) -> Any:
-        inputs = dict(**dict(zip(self._positional, args, strict=False)), **kwargs)
-        plan, outputs = plan_of(self), output_options(self.config, inputs)
+        inputs = dict(**dict(zip(self._positional, args, strict=False)), **kwargs) if args else kwargs
+        config = self.config
+        encoder, outputs = encoder_of(self), output_options(config, inputs)
         skips = self._skip_padding if skip_padding is None else skip_padding
-        if reason := self._refusal(plan, inputs, outputs):
+        if refusal := self._refusal(encoder, inputs, outputs):
             if head_mask is not None:
-                raise ValueError(f"head_mask cannot be applied to this model: {reason}")
+                raise ValueError(f"head_mask cannot be applied to this model: {refusal.reason}")
             ops.announce_fallback(
-                f"{self.config.model_type} runs on transformers' own forward pass: {reason}"
+                f"{config.model_type} runs on transformers' own forward pass: {refusal.reason}"
             )
             output = self._run_original(inputs, _rows, skips)
         else:
-            hidden, mask, bias, turns, pooled_at = self._embed(
-                **{name: inputs.get(name) for name in self._embedded}
+            hidden, mask, bias, rotary, pooled_at = self._embed(
+                *[encoder if name == "encoder" else inputs.get(name) for name in self._embedded]
             )
             if isinstance(_rows, str) and not (_rows == "first" and self._only_pools()):
                 _rows = "visible" if skips else "all"
+            tokens = hidden if isinstance(hidden, Tensor) else next(iter(hidden.values()))
             encoded = encode(
-                *(plan, hidden, attention_mask_4d(mask, hidden)),
+                *(encoder, hidden, attention_mask_4d(mask, tokens)),
                 rows=_rows,
                 pooled_at=pooled_at,
                 bias=bias,
-                turns=turns,
+                rotary=rotary,
                 head_mask=head_mask,
-                own_mask=functools.partial(_own_mask, self.config, hidden, mask),
+                own_mask=functools.partial(_own_mask, config, tokens, mask),
                 **outputs,
             )
             if encoded.hidden_states and self._ties_last_hidden_state:
                 encoded = encoded._replace(hidden_states=(*encoded.hidden_states[:-1], encoded.hidden))
             output = self._output(encoded)
-            output.hidden_states, output.attentions = encoded.hidden_states, encoded.attentions
+            if any(outputs.values()):
+                output.hidden_states, output.attentions = encoded.hidden_states, encoded.attentions
         as_dict = inputs.get("return_dict")
-        return output if (self.config.return_dict if as_dict is None else as_dict) else self._as_tuple(output)
+        return output if (config.return_dict if as_dict is None else as_dict) else self._as_tuple(output)
 
-    def _refusal(self, plan: Plan, inputs: dict[str, Any], outputs: dict[str, Any]) -> str | None:
+    def _refusal(self, encoder: Encoder, inputs: dict[str, Any], outputs: dict[str, Any]) -> Refusal | None:
         """Why only the original's forward pass can answer this call."""
-        known = self._embedded + _HARMLESS
+        known, config, mask = self._embedded + _HARMLESS, self.config, inputs.get("attention_mask")
         if unknown := [name for name, value in inputs.items() if value is not None and name not in known]:
-            return f"it was given {', '.join(unknown)}"
+            return Refusal(f"it was given {', '.join(unknown)}")
         if not all(isinstance(wanted, bool) for wanted in outputs.values()):
-            return "it was asked for some layers' outputs only"
+            return Refusal("it was asked for some layers' outputs only")
         if (
-            outputs["output_hidden_states"]
-            and getattr(self.config, "tie_last_hidden_states", None) is not None
+            outputs.get("output_hidden_states")
+            and getattr(config, "tie_last_hidden_states", None) is not None
         ):
-            return "its config sets tie_last_hidden_states"
-        mask = inputs.get("attention_mask")
-        if plan.has_patterns and mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
-            return "it was given a ready-made attention_mask"
-        if not gate.may_stand_in(self._original):
-            return f"the code of {self._original.__name__} is patched"
-        for module, reason, runs_alone in plan.refused:
-            if not runs_alone or any(outputs.values()):
-                return f"of a {type(module).__name__}, {reason}"
-        return plan.refusal or (gate.attention_refusal(self.config) if plan.refused else None)
+            return Refusal("its config sets tie_last_hidden_states")
+        if encoder.has_pattern and mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
+            return Refusal("it was given a ready-made attention_mask")
+        if not gate.is_unpatched(self._original):
+            return Refusal(f"the code of {self._original.__name__} is patched")
+        has_positions = inputs.get("position_ids") is not None
+        if has_positions and not self._parts_texts and "flash" in (config._attn_implementation or ""):
+            return Refusal("flash attention may take its position_ids for several texts")
+        if encoder.refusal or not encoder.refused:
+            return encoder.refusal
+        if has_positions or any(outputs.values()):
+            return of_layer(encoder.refused[0])
+        return gate.attention_refusal(config, causal=False)
 
     def _run_original(self, inputs: dict[str, Any], rows: Rows, skips: bool) -> Any:
         output = self._original.forward(self, **inputs | {"return_dict": True})
@@ -191,10 +199,22 @@ class ReadsFirstRow(DropIn):
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         reader = dict([self._reader] if self._reader else [])
-        is_known = gate.may_stand_in(self._original) and not gate.container_refusal(self, reader)
+        is_known = gate.is_unpatched(self._original) and not gate.container_refusal(self, reader)
         if is_known and isinstance(self.base_model, Fused):
             kwargs["_rows"] = "first"
         return self._original.forward(self, *args, **kwargs)
+
+
+class ForwardsOptions(DropIn):
+    """A head that would drop the keywords which only our base model takes."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        head = self
+        if options := {name: kwargs.pop(name) for name in ("skip_padding", "head_mask") if name in kwargs}:
+            head = object.__new__(type(self))  # for this call alone, since threads may share the model
+            base = functools.partial(self.base_model, **options)
+            vars(head).update(vars(self), **{self.base_model_prefix: base})
+        return self._original.forward(head, *args, **kwargs)
 
 
 _constructed: set[type] = set()

@@ -1,13 +1,26 @@
-"""The gate's view of a model, in words."""
+"""The route of an ordinary call, in words."""
 
 import itertools
 from typing import Any
 
+import torch
 from torch import nn
 
 from vitfast import ops
-from vitfast.nn._plan import Layer, Plan, Refused, name_of, plan_of
-from vitfast.nn._run_native import MOST_UNFROZEN_TOKENS, native_plan
+from vitfast.nn._adapter import Block
+from vitfast.nn._encoder import Encoder, encoder_of
+from vitfast.nn._gate import RefusedLayer
+from vitfast.nn._layouts import Packed, Rows, Tokens
+from vitfast.nn._lowering import HIDDEN, Stage
+from vitfast.nn._program import name_of
+from vitfast.nn._route import MOST_UNFROZEN_TOKENS, Route, choose_route
+
+_INTERPRETERS = {
+    "native": "one native call",
+    "graph": "a CUDA graph for each bucket of shape",
+    "layers": "layer by layer",
+    "ops": "op by op",
+}
 
 
 class Explanation(str):
@@ -20,7 +33,7 @@ def explain(model: nn.Module) -> str:
     """For each run of layers in `model`: the route that it takes, the back end, and the reason.
 
     Args:
-        model: any module. It is not run, but a frozen one has its weights packed, as by its first call.
+        model: any module. It is not run.
 
     Returns:
         A few lines for each encoder in the model, to print.
@@ -28,58 +41,64 @@ def explain(model: nn.Module) -> str:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     lines = []
-    for name, owner in model.named_modules():
-        if hasattr(type(owner), "_adapter"):
-            lines += [f"{name or 'model'}: {type(owner).__name__}", *(f"  {line}" for line in _lines(owner))]
+    for name, part in model.named_modules():
+        if tell := _lines if hasattr(type(part), "_adapter") else getattr(type(part), "_explain", None):
+            lines += [f"{name or 'model'}: {type(part).__name__}", *(f"  {line}" for line in tell(part))]
     return Explanation(
         "\n".join(lines) or f"{type(model).__name__} has no fused encoder: call vitfast.fuse on it"
     )
 
 
-def _lines(owner: Any) -> list[str]:
-    plan, device = plan_of(owner), next(owner.parameters()).device.type
-    if (
-        reason := owner._refusal(plan, {}, {"output_hidden_states": False})
-        if hasattr(owner, "_refusal")
-        else plan.refusal
-    ):
-        return [f"all layers: the original's forward pass, because {reason}"]
-    runner, lines, start = _runner(plan, device), [], 0
-    for route, run in itertools.groupby(plan.layers, lambda layer: _route(layer, runner)):
+def _lines(model: Any) -> list[str]:
+    encoder = encoder_of(model)
+    if refusal := model._refusal(encoder, {}, {}) if hasattr(model, "_refusal") else encoder.refusal:
+        return [f"all layers: the original's forward pass, because {refusal.reason}"]
+    route, device = _route(encoder, "visible", MOST_UNFROZEN_TOKENS + 2), encoder.like.device.type
+    words = _INTERPRETERS[route.interpreter]
+    words += ", in " + (route.precision or "the weights' dtype") if encoder.frozen else ""
+    words += f", because {route.reason}" if route.reason else ""
+    with torch.no_grad():
+        if not encoder.frozen and _route(encoder, "all", 2).native:
+            words += f" (until it is frozen, inference runs natively on up to {MOST_UNFROZEN_TOKENS} tokens)"
+
+    lines, start = [], 0
+    layers = zip(encoder.layers, route.program.stages[1:-1], strict=True)
+    for text, run in itertools.groupby(layers, lambda pair: _of_layer(*pair, words)):
         end = start + len(list(run))
-        lines.append(f"layer {start}: {route}" if end == start + 1 else f"layers {start}-{end - 1}: {route}")
+        lines.append(f"layer {start}: {text}" if end == start + 1 else f"layers {start}-{end - 1}: {text}")
         start = end
-    if not plan.is_tokenwise:
-        lines.append("padding: computed, because a module that is called may mix tokens, or is watched")
-    elif getattr(owner, "_skip_padding", True):
-        lines.append("padding: skipped")
-    else:
-        lines.append("padding: skipped under a head that reads one row, or with skip_padding=True")
-    if plan.frozen and plan.frozen.cuda_graphs and device != "cuda":
+    lines.append(f"padding: {_of_padding(encoder, route, getattr(model, '_skip_padding', True))}")
+    if (packed := encoder.packed_weights(encoder.like)) and packed.watch.compared:
+        lines.append(
+            f"weights: each call is slowed by comparing {packed.watch.compared} of them whole, because "
+            "a view, a state_dict, an array or another process shares their memory"
+        )
+    if encoder.frozen and encoder.frozen.cuda_graphs and device != "cuda":
         lines.append("cuda_graphs: does nothing, because the model is not on a GPU")
     for op in ("attention", "add_layer_norm", *(["linear"] if device == "cpu" else [])):
         lines.append("{}: {} back end ({})".format(op, *ops.explain(op, device)))
     return lines
 
 
-def _route(layer: Layer | Refused, runner: str) -> str:
-    if isinstance(layer, Refused):
-        return f"its own forward pass, because {layer.reason}"
-    called = sorted({name_of(leaf) for leaf in layer.leaves()})
-    return runner + (f"; calls {', '.join(called)}" if called else "")
+def _route(encoder: Encoder, rows: Rows, length: int) -> Route:
+    """For one text that ends in padding."""
+    like = encoder.like
+    names = encoder.embeddings[0] if encoder.embeddings else [HIDDEN]
+    inputs = {name: torch.zeros(1, length, device=like.device) for name in names}
+    mask = (torch.arange(length, device="cpu") < length - 1).view(1, 1, 1, length)
+    return choose_route(encoder, Tokens(inputs, (1, length), like, mask, None, rows, 0))
 
 
-def _runner(plan: Plan, device: str) -> str:
-    if plan.frozen is None:
-        is_native = device == "cpu" and not ops.interception() and native_plan(plan, None).encoder
-        short = f" (inference on up to {MOST_UNFROZEN_TOKENS} tokens runs natively)" if is_native else ""
-        return f"op by op, because the model is not frozen{short}"
-    precision = plan.frozen.precision or "the weights' dtype"
-    if device != "cpu":
-        graphs = plan.frozen.cuda_graphs and device == "cuda" and plan.is_tokenwise and not plan.leaves
-        if not graphs or any(layer.rotary for layer in plan.lowered):
-            return f"op by op, in {precision}"
-        return f"a CUDA graph for each bucket of shape (op by op under a position bias), in {precision}"
-    if obstacle := ops.interception() or native_plan(plan, plan.frozen.precision).obstacle:
-        return f"op by op, in {precision}, because {obstacle}"
-    return f"one native call, in {precision}"
+def _of_layer(layer: Block | RefusedLayer, stage: Stage, route: str) -> str:
+    if isinstance(layer, RefusedLayer):
+        return f"its own forward pass, because {layer.refusal.reason}"
+    called = sorted(set(map(name_of, stage.leaves)))
+    return route + (f"; calls {', '.join(called)}" if called else "")
+
+
+def _of_padding(encoder: Encoder, route: Route, skips: bool) -> str:
+    if not encoder.is_tokenwise:
+        return "computed, because a module that is called may mix tokens, or is watched"
+    if not isinstance(route.layout, Packed):
+        return "computed, because this route keeps sequences at one length"
+    return "skipped" if skips else "skipped under a head that reads one row, or with skip_padding=True"

@@ -1,98 +1,85 @@
-"""What `freeze` leaves on a module, and how a copy of weights is known to be current."""
+"""What `freeze` leaves on a module: a mark, and packed copies of matrices."""
 
-import ctypes
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from vitfast import ops
+from vitfast.nn._weight_watch import WeightWatch
+from vitfast.ops import Dense, Product
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_SAMPLES = 8  # values of each matrix that are compared at every call
-_version = attrgetter("_version")
+PRECISIONS = (None, "float32", "bfloat16", "int8")
+
+
+class PackedWeights:
+    """The weights of some products in one precision: a copy for each output, however many steps share it."""
+
+    def __init__(self, products: Sequence[Product], precision: str | None) -> None:
+        cuts = {_key(dense, product): dense for product in products for dense in product.weights}
+        cut_biases = [dense.bias for key, dense in cuts.items() if key[1] > 1 and dense.bias is not None]
+        self.watch = WeightWatch([*(dense.weight for dense in cuts.values()), *cut_biases])  # type: ignore[list-item]
+        self.precision = precision
+        self.programs: dict[Any, Any] = {}  # those that read these copies, by their form
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), ops.without_subclass_functions():
+            self._copies = {key: self._pack(dense, key[1]) for key, dense in cuts.items()}
+
+    def serve(self, precision: str | None) -> bool:
+        return precision == self.precision and self.watch.stands()
+
+    def in_place_of(self, product: Product) -> Product:
+        weights: list[Dense] = []
+        for dense in product.weights:
+            if (copies := self._copies.get(_key(dense, product))) is None:
+                return product  # another thread has just replaced it, which the next call notices
+            weights += copies if len(copies) > 1 else [Dense(copies[0].weight, dense.bias)]
+        return product._replace(weights=tuple(weights))
+
+    def _pack(self, dense: Any, parts: int) -> list[Dense]:
+        """Nothing that it keeps is a view of a parameter, which would be an alias, and outlive a move."""
+        weight = dense.weight.float() if self.precision == "float32" else dense.weight
+        narrow = None if self.precision == "float32" else self.precision
+        biases = [None] * parts if parts == 1 or dense.bias is None else dense.bias.clone().chunk(parts)
+        pairs = zip(weight.chunk(parts), biases, strict=True)
+        return [Dense(ops.PackedWeight(rows, narrow), bias) for rows, bias in pairs]
+
+
+def _key(dense: Dense, product: Product) -> tuple[int, int, int]:
+    """The weight, the parts that it is cut into, and the bias that is cut with it."""
+    parts = (2 if product.gated else len(product.outs)) // len(product.weights)
+    return id(dense.weight), parts, id(dense.bias) if parts > 1 else 0
 
 
 class Frozen:
-    """A module's mark: what was asked for, and what to go back to. Copies of weights are never pickled."""
+    """A module's mark: what was asked for, and what to go back to. Packed copies are never pickled."""
 
     def __init__(
         self, precision: str | None, cuda_graphs: bool, was_training: bool, trained: Sequence[str]
     ) -> None:
         self.precision, self.cuda_graphs = precision, cuda_graphs
         self.was_training, self.trained = was_training, trained
-        self.prepared: dict[Any, Any] = {}
+        self.prepared: dict[Any, Any] = {}  # by a module that is no part of an encoder
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Frozen, (self.precision, self.cuda_graphs, self.was_training, self.trained)
 
-
-class Stamp:
-    """Notices that tensors were moved, and if the matrices among them were `copied`, a write to one.
-
-    A write through `.data`, as a LoRA merge makes, or by a fused optimizer, counts no version. So a few
-    values of each matrix are compared too.
-    """
-
-    def __init__(self, tensors: list[Tensor], copied: bool) -> None:
-        self._tensors, self._layouts = tensors, ops.digest_of_layouts(tensors)
-        sources = [
-            tensor for tensor in tensors if copied and tensor.dim() == 2 and tensor.is_cpu and tensor.numel()
-        ]
-        # Kept alive, or other values could come to these addresses.
-        self._memory = [tensor.untyped_storage() for tensor in sources]
-        self._counted = [tensor for tensor in sources if not tensor.is_inference()]
-        self._samples = _Samples(sources) if sources else None
-        self._contents = self._read()
-
-    def stands(self) -> bool:
-        return ops.digest_of_layouts(self._tensors) == self._layouts and self._read() == self._contents
-
-    def _read(self) -> Any:
-        return self._samples and (list(map(_version, self._counted)), self._samples.read())
-
-
-class _Samples:
-    """Reads all in one gather, from an array that spans the tensors. What lies between is never read."""
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        addresses = np.concatenate([_sampled_bytes(tensor) for tensor in tensors])
-        first, last = int(addresses.min()), int(addresses.max())
-        span = (ctypes.c_byte * (last - first + 1)).from_address(first)
-        self._span, self._places = np.frombuffer(memoryview(span), np.uint8), addresses - first
-
-    def read(self) -> bytes:
-        return self._span.take(self._places).tobytes()
-
-
-def _sampled_bytes(tensor: Tensor) -> np.ndarray:
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    values = np.arange(0, extent, extent // _SAMPLES + 1) * tensor.element_size()
-    return tensor.data_ptr() + np.add.outer(values, np.arange(tensor.element_size())).ravel()
-
-
-def precision_for(frozen: Frozen, x: Tensor) -> str | None:
-    """Under bf16 autocast, the weights are kept in bf16 instead of cast at each call."""
-    is_cast = torch.is_autocast_enabled("cpu") and x.dtype != torch.float64
-    return frozen.precision or (
-        "bfloat16" if is_cast and torch.get_autocast_dtype("cpu") == torch.bfloat16 else None
-    )
+    def precision_for(self, x: Tensor) -> str | None:
+        """Under bf16 autocast, the weights are kept in bf16 instead of cast at each call."""
+        is_cast = torch.is_autocast_enabled("cpu") and x.dtype != torch.float64
+        in_bf16 = is_cast and torch.get_autocast_dtype("cpu") == torch.bfloat16
+        return self.precision or ("bfloat16" if in_bf16 else None)
 
 
 def mark_frozen(model: nn.Module, precision: str | None, cuda_graphs: bool) -> None:
     for module in model.modules():
-        if earlier := module.__dict__.get("_frozen"):
-            before = earlier.was_training, earlier.trained
-        else:
-            before = (
-                module.training,
-                [name for name, p in module.named_parameters(recurse=False) if p.requires_grad],
-            )
+        trained = [name for name, p in module.named_parameters(recurse=False) if p.requires_grad]
+        earlier = module.__dict__.get("_frozen")
+        before = (earlier.was_training, earlier.trained) if earlier else (module.training, trained)
         module.__dict__["_frozen"] = Frozen(precision, cuda_graphs, *before)
+        module.__dict__.pop("_kept_encoder", None)
     model.eval().requires_grad_(False)
 
 
@@ -108,9 +95,10 @@ def unfreeze(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     for module in model.modules():
-        module.__dict__.pop("_kept_plan", None)
+        module.__dict__.pop("_kept_encoder", None)
         if frozen := module.__dict__.pop("_frozen", None):
             module.training = frozen.was_training
             for name, parameter in module.named_parameters(recurse=False):
-                parameter.requires_grad_(parameter.requires_grad or name in frozen.trained)
+                if name in frozen.trained:
+                    parameter.requires_grad_()
     return model

@@ -4,8 +4,8 @@ It works from lists of what is known to be the same, by exact class and unpatche
 """
 
 import sys
-from collections.abc import Mapping
-from typing import Any, TypeGuard, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeGuard, TypeVar, final
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,10 @@ from torch.nn import functional as F
 from torch.nn.modules import module as torch_modules
 
 from vitfast import ops
+from vitfast.nn._adapter import Adapter, Block, Classes, Embeddings
 from vitfast.nn._unpatched import is_from, source_of
+from vitfast.nn._weight_watch import WatchedParameter
+from vitfast.ops import Dense, Norm
 
 Kind = TypeVar("Kind", bound=nn.Module)
 
@@ -30,14 +33,21 @@ _ACTIVATIONS = {
     "silu": ("torch.SiLU", "transformers.SiLUActivation"),
     "relu": ("torch.ReLU",),
 }
-_NORMS = ("torch.LayerNorm", "timm.LayerNorm")
+_LAYER_NORMS = ("torch.LayerNorm", "timm.LayerNorm")
+_RMS_NORMS = {  # with the name of their epsilon
+    "torch.RMSNorm": "eps",
+    "timm.RmsNorm": "eps",
+    "transformers.EuroBertRMSNorm": "variance_epsilon",
+    "transformers.Qwen3RMSNorm": "variance_epsilon",
+}
 _LAYER_SCALES = {"timm.LayerScale": "gamma", "transformers.Dinov2LayerScale": "lambda1"}
 _DROP_PATHS = ("timm.DropPath", "transformers.Dinov2DropPath")
 _TOKENWISE = (
     *(name for names in _ACTIVATIONS.values() for name in names),
-    *_NORMS,
+    *_LAYER_NORMS,
+    *_RMS_NORMS,
     *_LAYER_SCALES,
-    *(f"torch.{name}" for name in ("Linear", "Identity", "Dropout", "Tanh", "Sigmoid", "Mish", "RMSNorm")),
+    *(f"torch.{name}" for name in ("Linear", "Identity", "Dropout", "Tanh", "Sigmoid", "Mish")),
     *(f"torch.{name}" for name in ("Sequential", "ModuleDict", "ParameterDict")),
 )
 _ATTENTION_FUNCTIONS = (
@@ -48,6 +58,20 @@ _ATTENTION_FUNCTIONS = (
     "vitfast",
     *(f"flash_attention_{n}" for n in "234"),
 )
+
+
+class Refusal(NamedTuple):
+    """Why only a module's own `forward` can run it."""
+
+    reason: str
+    is_lasting: bool = False  # it is how the module was built, while hooks and patches come and go
+
+
+@final
+class RefusedLayer(NamedTuple):
+    module: nn.Module
+    refusal: Refusal
+    runs_alone: bool  # if not, only its model knows how to call it
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -63,24 +87,73 @@ def is_hooked(module: nn.Module) -> bool:
 
 def is_plain(module: object, kind: type[Kind]) -> TypeGuard[Kind]:
     """Whether calling `module` does just what the authors of `kind` wrote."""
-    return type(module) is kind and may_stand_in(kind) and not is_hooked(module)
+    return type(module) is kind and is_unpatched(kind) and not is_hooked(module)
 
 
 @torch.compiler.assume_constant_result
-def may_stand_in(kind: type) -> bool:
+def is_unpatched(kind: type) -> bool:
     return source_of(kind).is_original
 
 
-def container_refusal(root: nn.Module, classes: Mapping[str, Any]) -> str | None:
+def container_refusal(root: nn.Module, classes: Classes) -> Refusal | None:
     for path, choice in classes.items():
         module = find(root, path)
         kind = choice if isinstance(choice, type) else type(module) if type(module) in choice else choice[0]
         if not is_plain(module, kind):
             where = f"its `{path}`" if path else "it"
             if type(module) is not kind:
-                return f"{where} is replaced by a {type(module).__name__}"
-            return f"{where} is hooked" if may_stand_in(kind) else f"the code of {kind.__name__} is patched"
+                return Refusal(f"{where} is replaced by a {type(module).__name__}", is_lasting=True)
+            if is_unpatched(kind):
+                return Refusal(f"{where} is hooked")
+            return Refusal(f"the code of {kind.__name__} is patched")
     return None
+
+
+def as_block(layer: nn.Module, adapter: Adapter) -> Block | RefusedLayer:
+    """A block that comes from here has a number for its attention's dropout."""
+    runs_alone = adapter.calls_layers and type(layer) is adapter.layer_classes[""]
+    if refusal := container_refusal(layer, adapter.layer_classes):
+        return RefusedLayer(layer, refusal, runs_alone)
+    block, parts = adapter.describe(layer), [find(layer, path) for path in adapter.layer_classes]
+    if block.config is not None and (refusal := attention_refusal(block.config, block.causal)):
+        return RefusedLayer(layer, refusal, False)
+
+    rate: Any = block.attention_dropout
+    rate = as_dropout(rate) if isinstance(rate, nn.Module) else rate
+    head_norms = [as_norm(norm) for norm in block.qk_norms if as_dropout(norm) != 0]
+    mlp = *block.expansion, block.activation, block.mlp.projection, block.mlp.norm, *block.mlp.after
+    if block.unsupported:
+        refusal = Refusal(f"it uses {block.unsupported}", is_lasting=True)
+    elif any(getattr(part, "is_causal", adapter.is_causal) != adapter.is_causal for part in parts):
+        refusal = Refusal("its attention's is_causal has been switched")
+    elif rate is None:
+        refusal = Refusal("the dropout of its attention weights is hooked or replaced")
+    elif any(norm is None or norm.width != block.head_width for norm in head_norms):
+        refusal = Refusal("the norm of its queries or keys is hooked or replaced")
+    elif any(getattr(part, "chunk_size_feed_forward", 0) for part in parts) and not all(
+        map(is_tokenwise, mlp)
+    ):
+        refusal = Refusal("a module in it is hooked, and would see its MLP's chunks joined")
+    return RefusedLayer(layer, refusal, runs_alone) if refusal else block._replace(attention_dropout=rate)
+
+
+def as_embeddings(
+    model: nn.Module, paths: Embeddings
+) -> tuple[dict[str, nn.Embedding], list[nn.Module]] | None:
+    """The tables by the names of their ids, and the modules after them. None if they must be called."""
+    found = {name: find(model, path) for name, path in paths.tables.items()}
+    tables = {name: table for name, table in found.items() if table is not None}
+    after = [module for module in (find(model, path) for path in paths.after) if module is not None]
+    if container_refusal(model, paths.classes) or not (tables and all(map(is_tokenwise, after))):
+        return None
+    if any(map(as_dropout, after)):  # or a hook on a table, such as checkpointing's, would change its mask
+        return None
+    for table in tables.values():
+        if not (is_plain(table, nn.Embedding) and _is_ordinary(table.weight)):
+            return None
+        if table.max_norm is not None or table.sparse or table.scale_grad_by_freq:
+            return None
+    return tables, after
 
 
 def find(module: Any, path: str) -> Any:
@@ -89,33 +162,43 @@ def find(module: Any, path: str) -> Any:
     return module
 
 
-def attention_refusal(config: Any) -> str | None:
-    """For a layer of transformers, which looks its attention function up by name at each call."""
-    if getattr(config, "is_causal", False) or getattr(config, "is_decoder", False):
-        return "it is configured as a decoder (is_decoder, is_causal)"
-    name = config._attn_implementation
-    return (
-        None if _is_known_attention(name) else f"its attention function, {name!r}, is not transformers' own"
-    )
+def attention_refusal(config: Any, causal: bool) -> Refusal | None:
+    """For a layer of transformers, which reads its causality and its attention function from a config."""
+    if getattr(config, "is_decoder", False):
+        return Refusal("it is configured as a decoder (is_decoder)", is_lasting=True)
+    if getattr(config, "is_causal", None) not in (None, causal):
+        return Refusal("its config switches is_causal")
+    if not _is_known_attention(name := config._attn_implementation):
+        return Refusal(f"its attention function, {name!r}, is not transformers' own")
+    return None
 
 
-def attention_registries() -> list[dict[str, Any]]:
+def attention_registries() -> list[dict[str, Callable[..., Any]]]:
     from transformers import masking_utils, modeling_utils
 
     registries = modeling_utils.ALL_ATTENTION_FUNCTIONS, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
     return [names for registry in registries for names in (registry._global_mapping, registry._local_mapping)]
 
 
-def as_dense(module: Any) -> ops.Dense | None:
-    return ops.Dense(module.weight, module.bias) if is_plain(module, nn.Linear) else None
+def as_dense(module: object) -> Dense | None:
+    is_known = is_plain(module, nn.Linear) and _is_ordinary(module.weight) and _is_ordinary(module.bias)
+    return Dense(module.weight, module.bias) if is_known else None  # type: ignore[attr-defined]
 
 
-def as_norm(module: Any) -> ops.Norm | None:
-    if _known_as(module) in _NORMS and len(module.normalized_shape) == 1:
-        return (
-            None if getattr(module, "_fast_norm", False) else ops.Norm(module.weight, module.bias, module.eps)
-        )
-    return None
+def as_norm(module: Any) -> Norm | None:
+    """A step that has no buffers yet."""
+    name = _known_as(module)
+    if (name not in _LAYER_NORMS and name not in _RMS_NORMS) or getattr(module, "_fast_norm", False):
+        return None
+    weight, bias, eps = (
+        module.weight,
+        getattr(module, "bias", None),
+        getattr(module, _RMS_NORMS.get(name, "eps")),
+    )
+    shape = module.normalized_shape if hasattr(module, "normalized_shape") else weight.shape
+    if len(shape) != 1 or eps is None or not (_is_ordinary(weight) and _is_ordinary(bias)):
+        return None
+    return Norm(("",), "", shape[0], weight, bias, eps, rms=name in _RMS_NORMS)
 
 
 def as_activation(module: Any) -> str | None:
@@ -133,7 +216,8 @@ def as_activation(module: Any) -> str | None:
 def as_factor(module: Any) -> Tensor | None:
     """A layer scale's."""
     name = _known_as(module)
-    return getattr(module, _LAYER_SCALES[name]) if name in _LAYER_SCALES else None
+    factor = getattr(module, _LAYER_SCALES[name]) if name in _LAYER_SCALES else None
+    return factor if _is_ordinary(factor) else None
 
 
 def as_dropout(module: Any) -> float | None:
@@ -151,10 +235,19 @@ def is_tokenwise(module: Any) -> bool:
     is_lora = name == "peft.Linear" and _is_lora(type(module)) and not getattr(module, "lora_variant", None)
     if not (is_lora or name in _TOKENWISE):
         return False
-    # A quantized weight may take its input's scale from all the tokens.
-    if name == "torch.Linear" and type(module.weight) not in (nn.Parameter, Tensor):
-        return not ops.may_read_values(module.weight)
+    if name == "torch.Linear":  # a quantized weight may take its input's scale from all the tokens
+        return _is_ordinary(module.weight)
     return all(is_tokenwise(child) for child in module.children())
+
+
+def _is_ordinary(tensor: Tensor | None) -> bool:
+    """False for a subclass with arithmetic of its own, such as a quantized weight, or a sparse tensor."""
+    if tensor is None or type(tensor) is WatchedParameter:
+        return True
+    if type(tensor) is Tensor or type(tensor) is nn.Parameter:
+        return tensor.layout == torch.strided
+    overrides = type(tensor).__torch_function__ is not nn.Parameter.__torch_function__
+    return not (overrides or ops.computes_its_own_way(tensor))
 
 
 def _known_as(module: Any) -> str:

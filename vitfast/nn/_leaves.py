@@ -5,27 +5,40 @@ from torch import Tensor, nn
 
 from vitfast import ops
 from vitfast.nn import _gate as gate
-from vitfast.nn._frozen import Stamp, precision_for
+from vitfast.nn._frozen import PackedWeights
+from vitfast.ops import Product
 
 
 def project(module: nn.Module, x: Tensor) -> Tensor:
-    """A frozen layer's weight is packed at its first call. Embeddings and heads are never quantized."""
+    """`module(x)`, on a packed copy if it is a frozen linear layer."""
     if (dense := gate.as_dense(module)) is None:
         return module(x)
-    weight, frozen = dense.weight, module.__dict__.get("_frozen")
-    if frozen is None or not x.is_cpu or ops.interception() or ops.needs_grad(x, *dense):
-        return ops.linear(x, *dense)
-    precision = precision_for(frozen, x) and "bfloat16"
-    source, stamp, packed = frozen.prepared.get(precision, (None, None, None))
-    if source is not weight or not stamp.stands():
-        stamp, packed = Stamp([weight], copied=True), ops.PackedWeight(weight, precision)
-        frozen.prepared = {precision: (weight, stamp, packed)}
-    return ops.linear(x, packed, dense.bias)
+    if x.is_cpu and not ops.interception() and not ops.needs_grad(x, *dense):  # type: ignore[arg-type]
+        dense = pack_projection(module, x) or dense
+    return ops.linear(x, *dense)
+
+
+def pack_projection(module: nn.Module, like: Tensor) -> ops.Dense | None:
+    """A frozen linear layer's current copy. Embeddings and heads are never quantized."""
+    dense, frozen = gate.as_dense(module), module.__dict__.get("_frozen")
+    if dense is None or frozen is None or not like.is_cpu:
+        return None
+    precision = "bfloat16" if frozen.precision == "int8" else frozen.precision_for(like)
+    product = Product(("out",), "x", (dense,))
+    packed = frozen.prepared.get(id(dense.weight))
+    if packed is None or not packed.serve(precision):
+        packed = PackedWeights([product], precision)
+        frozen.prepared = {id(dense.weight): packed}
+    return packed.in_place_of(product).weights[0]
 
 
 def normalize(module: nn.Module, x: Tensor) -> Tensor:
     norm = gate.as_norm(module)
-    return module(x) if norm is None else ops.add_layer_norm(x, None, *norm)
+    return (
+        module(x)
+        if norm is None
+        else ops.add_layer_norm(x, None, norm.weight, norm.bias, norm.eps, rms=norm.rms)
+    )
 
 
 def embed_patches(

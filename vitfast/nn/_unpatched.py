@@ -9,7 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 
 _DECORATORS_FROM = ("torch", "transformers", "kernels", "contextlib")
-_REPLACED_BY_KERNELS = "linear conv2d layer_norm gelu silu relu dropout softmax scaled_dot_product_attention"
+_REPLACED_BY_KERNELS = (
+    "linear conv2d embedding layer_norm rms_norm gelu silu relu dropout softmax scaled_dot_product_attention"
+)
 
 
 class Source(NamedTuple):

@@ -1,29 +1,46 @@
 """One cheap check that what the gate saw still stands. Each comparison is a loop in C over a flat list."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
 from vitfast import ops
-from vitfast.nn._gate import GLOBAL_HOOKS
+from vitfast.nn._gate import GLOBAL_HOOKS, attention_registries
 from vitfast.nn._unpatched import source_of
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_TABLES = "_modules", "_parameters", *_HOOKS, "lora_variant"
+_TABLES = "_parameters", "_buffers", *_HOOKS, "lora_variant"
 
 
 class Watch:
-    """Notices a change of class, code, attribute, child, hook or parameter in `modules`, or in `tables`."""
+    """Notices a change of class, code, attribute, config, child, hook or tensor, in or under `roots`.
 
-    def __init__(self, modules: Sequence[nn.Module], tables: Iterable[dict[Any, Any]]) -> None:
-        self._modules, self._classes = modules, list(map(type, modules))
-        owned = [vars(module).get(name) for module in modules for name in _TABLES]
-        everything = [*map(vars, modules), *owned, *GLOBAL_HOOKS, *tables]
-        self._tables = [table for table in everything if isinstance(table, dict)]
-        self._kept_alive = [dict(table) for table in self._tables if table]
-        self._entries = ops.digest_of_entries(self._tables)
-        sources = [source_of(kind) for kind in set(self._classes)]
+    Make it before the gate looks. Then a change that another thread makes meanwhile is noticed too.
+    """
+
+    def __init__(self, roots: Iterable[nn.Module | None]) -> None:
+        self._modules: list[nn.Module] = []
+        self._tables: list[dict[Any, Any]] = []
+        self._copies: list[dict[Any, Any]] = []  # they also keep alive what is digested by its address
+        configs, seen, waiting = {}, set(), list(roots)
+        while waiting:
+            if not isinstance(module := waiting.pop(), nn.Module) or id(module) in seen:
+                continue
+            seen.add(id(module))
+            self._modules.append(module)
+            attributes = self._copy(vars(module))
+            waiting += self._copy(attributes["_modules"]).values()
+            for name in attributes.keys() & _TABLES:
+                self._copy(attributes[name])
+            if hasattr(config := attributes.get("config"), "_attn_implementation"):
+                configs[id(config)] = vars(config)
+        for table in (*GLOBAL_HOOKS, *configs.values(), *(attention_registries() if configs else ())):
+            self._copy(table)
+        self._entries = ops.digest_of_entries(self._copies)
+
+        self._classes = list(map(type, self._modules))
+        sources = [source_of(kind) for kind in {nn.Module, *self._classes}]
         code = {
             (holder, name): value
             for source in sources
@@ -38,3 +55,10 @@ class Watch:
             and list(map(type, self._modules)) == self._classes
             and list(map(getattr, self._holders, self._names)) == self._code
         )
+
+    def _copy(self, table: object) -> dict[Any, Any]:
+        if not isinstance(table, dict):
+            return {}
+        self._tables.append(table)
+        self._copies.append(dict(dict.items(table)))  # in the order of its memory, which is the digest's
+        return self._copies[-1]

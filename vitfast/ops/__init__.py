@@ -6,7 +6,7 @@
 from vitfast.ops._add_layer_norm.api import add_layer_norm
 from vitfast.ops._add_layer_norm.passes import norm_backward, norm_forward
 from vitfast.ops._attention.api import attention, attention_packed, attention_with_weights
-from vitfast.ops._attention.sdpa import model_attention, scaled_dot_product_attention
+from vitfast.ops._attention.sdpa import scaled_dot_product_attention
 from vitfast.ops._attention.sequences import (
     Sequences,
     attend,
@@ -27,6 +27,8 @@ from vitfast.ops._backends import (
 )
 from vitfast.ops._checks import (
     autocast_dtype,
+    autocast_to,
+    check_flag,
     check_number,
     check_tensor,
     needs_grad,
@@ -40,7 +42,6 @@ from vitfast.ops._linear.api import linear, model_linear
 from vitfast.ops._linear.packed import PRECISIONS, PackedWeight
 from vitfast.ops._linear.passes import linear_backward, linear_forward
 from vitfast.ops._linear.reference import ACTIVATIONS
-from vitfast.ops._native_encoder import Dense, NativeEncoder, NativeLayer, Norm, may_borrow
 from vitfast.ops._nms.api import batched_nms, multiclass_nms, nms, nms_padded
 from vitfast.ops._nms.conventions import CONVENTIONS
 from vitfast.ops._nms.samples import clustered_boxes
@@ -48,8 +49,25 @@ from vitfast.ops._patch_embed.api import patch_embed
 from vitfast.ops._program import steps
 from vitfast.ops._program.kernel import PackedKernel
 from vitfast.ops._program.native import NativeProgram, StaleProgram, native_obstacle
+from vitfast.ops._program.steps import (
+    Attention,
+    Batch,
+    Buffer,
+    Call,
+    Dense,
+    Embed,
+    Norm,
+    Pick,
+    Product,
+    Rotate,
+    Step,
+    Stored,
+    reads,
+)
 from vitfast.ops._selftest import run_checks
+from vitfast.ops._signatures import signature
 from vitfast.ops._torch_state import (
+    computes_its_own_way,
     float32_precision,
     may_read_values,
     owns_memory,

@@ -86,12 +86,17 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
+def autocast_to(tensor: Tensor) -> torch.dtype | None:
+    """Autocast's dtype, if it is on and would cast a tensor like this one."""
+    device = "cpu" if tensor.is_cpu else tensor.device.type  # `.device` builds an object each time
+    if device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype in FLOATS[:3]:
+        return torch.get_autocast_dtype(device)
+    return None
+
+
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which a matrix product would read `tensor`."""
-    device = "cpu" if tensor.is_cpu else tensor.device.type  # `.device` builds an object each time
-    if tensor.dtype in FLOATS[:3] and device != "meta" and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return tensor.dtype
+    return autocast_to(tensor) or tensor.dtype
 
 
 def check_operand(name: str, value: Tensor, shape: Sequence[int | str], like: Tensor | None = None) -> None:

@@ -9,17 +9,18 @@ from torch import Tensor, nn
 from transformers.models.bert import modeling_bert
 from transformers.models.bert.modeling_bert import BertLayer, BertPooler
 
-from vitfast.bert import bert_adapter
+from vitfast._families import bert_adapter
 from vitfast.nn import (
     Cache,
     Encoded,
     Rows,
     attention_mask_4d,
     encode,
+    encoder_of,
     is_hooked,
     is_plain,
     normalize,
-    plan_of,
+    pack_projection,
     pool,
     project,
 )
@@ -78,14 +79,14 @@ class TextEmbeddings(nn.Module):
 
 
 class Layers(nn.Module):
-    _adapter = bert_adapter(modeling_bert, "Bert")._replace(layers="layer", outer_classes={})
+    _adapter = bert_adapter(modeling_bert, "Bert")._replace(layers="layer", outer_classes={}, embeddings=None)
 
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.layer = nn.ModuleList(BertLayer(config) for _ in range(config.num_hidden_layers))
 
     def forward(self, hidden: Tensor, mask: Tensor | None, **options: Any) -> Encoded:
-        return encode(plan_of(self), hidden, mask, **options)
+        return encode(encoder_of(self), hidden, mask, **options)
 
 
 class BertImgModel(Pretrained):
@@ -94,6 +95,8 @@ class BertImgModel(Pretrained):
     Args:
         config: a `BertConfig`.
     """
+
+    _skip_padding = False  # set by `freeze`
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -124,7 +127,7 @@ class BertImgModel(Pretrained):
         img_feats: Tensor | None = None,
         encoder_history_states: Sequence[Tensor] | None = None,
         *,
-        skip_padding: bool = False,
+        skip_padding: bool | None = None,
         _rows: Rows = "all",
     ) -> tuple[Any, ...]:
         """Returns (sequence, pooled), then the hidden states and attention maps if the config asks for them.
@@ -150,6 +153,7 @@ class BertImgModel(Pretrained):
         mask = attention_mask_4d(attention_mask, hidden, history[0].shape[1] if history else 0)
 
         watched = is_hooked(self.encoder)
+        skip_padding = self._skip_padding if skip_padding is None else skip_padding
         rows = "all" if watched else _rows
         if isinstance(rows, str) and (
             rows != "first" or is_hooked(self) or not is_plain(self.pooler, BertPooler)
@@ -187,6 +191,9 @@ class BertImgModel(Pretrained):
         check_width(img_feats.shape[-1], self.img_dim, "img_feats")
         regions = project(self.img_embedding, img_feats)
         return self.dropout(normalize(self.LayerNorm, regions) if self.use_img_layernorm else regions)
+
+    def _freeze(self) -> None:
+        pack_projection(self.img_embedding, next(self.parameters()))
 
     def _history_cache(self, history: Sequence[Tensor]) -> Cache:
         """History states are earlier inputs of each layer, so their keys and values are made again."""

@@ -4,7 +4,6 @@ from transformers import ViTConfig
 
 from vitfast.vit._classifier import Classifier
 from vitfast.vit._commands import Commands
-from vitfast.vit._family import LikeViT, vit_adapter
 from vitfast.vit._keyword import ViT
 from vitfast.vit._models import ViTForImageClassification, ViTModel
 from vitfast.vit._pooled import PooledClassifier

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from vitfast import ops
-from vitfast.nn import Adapter, Block, Branch, encode, is_plain, plan_of
+from vitfast.nn import Adapter, Block, Branch, encode, encoder_of, is_plain
 from vitfast.ops import check_tensor
 
 _FEWEST_PATCHES = 17
@@ -192,4 +192,4 @@ class _Transformer(nn.Module):
 
     def forward(self, x: Tensor, visible: Tensor | None = None, first_only: bool = False) -> Tensor:
         mask = None if visible is None else visible[:, None, None]
-        return encode(plan_of(self), x, mask, rows="first" if first_only else "visible").hidden
+        return encode(encoder_of(self), x, mask, rows="first" if first_only else "visible").hidden

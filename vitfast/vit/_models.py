@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers.models.vit import modeling_vit as original
 
+from vitfast._families import LikeViT, vit_adapter
 from vitfast.nn import Embedded, ReadsFirstRow, adopt, embed_patches, is_plain
 from vitfast.ops import check_tensor
-from vitfast.vit._family import LikeViT, vit_adapter
 
 
 class ViTModel(LikeViT, original.ViTModel):

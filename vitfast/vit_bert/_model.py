@@ -49,6 +49,7 @@ class ViTBert(DropIn, BertPreTrainedModel):
     config: ViTBertConfig
     config_class = ViTBertConfig
     base_model_prefix = "vit_bert"
+    _skip_padding = False  # set by `freeze`
     _no_split_modules: ClassVar = ["SharedEncoder"]
     _tied_weights_keys: ClassVar = {
         "vocabulary_head.decoder.weight": "text_embeddings.word_embeddings.weight",
@@ -127,7 +128,7 @@ class ViTBert(DropIn, BertPreTrainedModel):
         *,
         head: str | None = None,
         head_only: bool = False,
-        skip_padding: bool = False,
+        skip_padding: bool | None = None,
         interpolate_pos_encoding: bool = False,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
@@ -159,7 +160,7 @@ class ViTBert(DropIn, BertPreTrainedModel):
         else:
             hidden = self.text_embeddings(input_ids=input_ids, token_type_ids=token_type_ids)
 
-        read: Rows = "visible" if skip_padding else "all"
+        read: Rows = "visible" if (self._skip_padding if skip_padding is None else skip_padding) else "all"
         labelled = None
         if head == MASKED_TOKENS and labels is not None:
             check_tensor("labels", labels, hidden.shape[:2], (torch.int64,))

@@ -12,11 +12,11 @@ from vitfast.nn import (
     Block,
     Branch,
     Encoded,
+    Encoder,
     checkpoint_of,
     embed_patches,
     encode,
-    plan_alone,
-    plan_of,
+    encoder_of,
 )
 from vitfast.ops import check_tensor
 from vitfast.vit_bert._config import ViTBertConfig
@@ -79,7 +79,7 @@ class SharedLayer(nn.Module):
 
     def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
         """Called only when the layer is hooked or wrapped."""
-        return encode(plan_alone(self.block()), hidden, mask).hidden
+        return encode(Encoder.of_block(self.block()), hidden, mask).hidden
 
 
 class SharedEncoder(nn.Module):
@@ -91,4 +91,4 @@ class SharedEncoder(nn.Module):
         self.norm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps) if config.norm == "pre" else None
 
     def forward(self, hidden: Tensor, mask: Tensor | None, **options: Any) -> Encoded:
-        return encode(plan_of(self), hidden, mask, **options)
+        return encode(encoder_of(self), hidden, mask, **options)

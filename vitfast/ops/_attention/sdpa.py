@@ -1,14 +1,12 @@
-"""Where vitfast's attention meets torch's: its signature, and the calls that are better left to it."""
+"""Attention under the signature of torch's function."""
 
 import math
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from vitfast.ops._attention.api import attention
-from vitfast.ops._checks import check_flag, check_tensor, needs_grad
-from vitfast.ops._forcing import requested
+from vitfast.ops._checks import check_flag, check_tensor
 
 
 def scaled_dot_product_attention(
@@ -69,22 +67,3 @@ def scaled_dot_product_attention(
         attn_mask = attn_mask.expand(*batches, -1, -1, -1).flatten(0, -4)
     out = attention(q, k, v, attn_mask, dropout_p, is_causal, scale)
     return out.reshape(*leading, *out.shape[-2:])
-
-
-def model_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-) -> Tensor:
-    """`attention`, as models call it: never slower than the SDPA that they had."""
-    if mask is not None or not q.is_cuda or requested():
-        if mask is not None and needs_grad(mask) and not requested():
-            return F.scaled_dot_product_attention(
-                q, k, v, mask.to(q.dtype), dropout_p, is_causal, scale=scale
-            )
-        return attention(q, k, v, mask, dropout_p, is_causal, scale)
-    return F.scaled_dot_product_attention(q, k, v, None, dropout_p, is_causal, scale=scale)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vitfast.nn import KeyValueCache, Plan, encode, is_hooked, plan_of
+from vitfast.nn import Encoder, KeyValueCache, encode, encoder_of, is_hooked
 from vitfast.ops import announce_fallback, may_read_values
 
 Step = Callable[[Tensor, Tensor], Tensor]
@@ -31,7 +31,7 @@ class Prompt(NamedTuple):
 
 def make_step(model: Any, prompt: Prompt) -> Step:
     slots, mask, bert = prompt.slots, prompt.mask, model.bert
-    plan = plan_of(bert.encoder)
+    encoder = encoder_of(bert.encoder)
     needed = mask[:, :, slots:].any(dim=1)
     looks_ahead, longest = 0, needed.shape[1]
     if may_read_values(mask):
@@ -39,10 +39,10 @@ def make_step(model: Any, prompt: Prompt) -> Step:
         looks_ahead, longest = torch.stack([ahead, needed.sum(dim=1).max()]).tolist()
     if looks_ahead:
         reason = "attention_mask lets a token see later parts of the caption"
-    elif is_hooked(bert) or is_hooked(bert.encoder) or not plan.is_tokenwise:
+    elif is_hooked(bert) or is_hooked(bert.encoder) or not encoder.is_tokenwise:
         reason = "the encoder or one of its layers is hooked or replaced"
     else:
-        return CachedStep(model, plan, prompt, (~needed).argsort(dim=1, stable=True)[:, :longest])
+        return CachedStep(model, encoder, prompt, (~needed).argsort(dim=1, stable=True)[:, :longest])
     announce_fallback(f"captions are decoded without a cache: {reason}")
     return lambda prefixes, parents: _encode_again(model, prompt, prefixes)
 
@@ -56,11 +56,11 @@ class CachedStep:
     booleans and no keys, and the tags and regions are stored once. A step never waits for the device.
     """
 
-    def __init__(self, model: Any, plan: Plan, prompt: Prompt, kept: Tensor) -> None:
+    def __init__(self, model: Any, encoder: Encoder, prompt: Prompt, kept: Tensor) -> None:
         """`kept` (B,C) picks the tags and regions, of which the padding has been moved to the end and cut."""
-        self._model, self._plan, self._prompt = model, plan, prompt
+        self._model, self._encoder, self._prompt = model, encoder, prompt
         slots, bert = prompt.slots, model.bert
-        self._cache = KeyValueCache(len(plan.layers))
+        self._cache = KeyValueCache(len(encoder.layers))
         self._columns = kept + slots  # each stored key's column of the given mask
         self._visible = torch.ones_like(kept, dtype=torch.bool)[:, None]  # (B,beams,stored keys)
 
@@ -85,7 +85,7 @@ class CachedStep:
         columns = F.pad(F.pad(self._columns, (0, beams), value=length - 1), (0, beams), value=length)
         allowed = prompt.mask[:, pair].take_along_dim(columns[:, None], dim=2)
         mask = (allowed[:, :, None] & related[:, None]).flatten(1, 2)[:, None]
-        hidden = encode(self._plan, hidden, mask, cache=self._cache).hidden
+        hidden = encode(self._encoder, hidden, mask, cache=self._cache).hidden
 
         self._cache.stored += beams  # the [MASK]s' keys are dropped
         self._visible, self._columns = related[:, :, : self._cache.stored], columns[:, : self._cache.stored]
@@ -95,7 +95,7 @@ class CachedStep:
         columns = self._columns
         mask = self._prompt.mask.take_along_dim(columns[:, :, None], 1).take_along_dim(columns[:, None], 2)
         # Nothing reads what the last layer makes of the context, only its keys and values.
-        encode(self._plan, context, mask[:, None], rows="first", cache=self._cache)
+        encode(self._encoder, context, mask[:, None], rows="first", cache=self._cache)
         self._cache.stored = context.shape[1]
 
 

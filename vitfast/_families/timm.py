@@ -8,10 +8,10 @@ from timm.models import vision_transformer as original
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from vitfast.nn import Adapter, Block, Branch, Rows, embed_patches, encode, is_plain, may_stand_in, plan_of
+from vitfast.nn import Adapter, Block, Branch, Rows, embed_patches, encode, encoder_of, is_plain, is_unpatched
 from vitfast.ops import announce_fallback
 
-_ATTENTION_VARIANTS = {"q_norm": "qk_norm", "k_norm": "qk_norm", "norm": "scale_attn_norm", "gate": "a gate"}
+_ATTENTION_VARIANTS = {"norm": "scale_attn_norm", "gate": "a gate"}
 
 
 def _describe(layer: Any) -> Block:
@@ -24,6 +24,7 @@ def _describe(layer: Any) -> Block:
         head_width=attention.head_dim,
         scale=attention.head_dim**-0.5 if attention.fused_attn else attention.scale,
         attention_dropout=attention.attn_drop,
+        qk_norms=(attention.q_norm, attention.k_norm),
         attention=Branch(attention.proj, layer.norm1, (attention.proj_drop, layer.ls1, layer.drop_path1)),
         expansion=(mlp.fc1,),
         activation=mlp.act,
@@ -47,7 +48,7 @@ class VisionTransformer(original.VisionTransformer):
         return self._encode(x, attn_mask, is_causal, "all")
 
     def forward(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
-        if not may_stand_in(self._original):
+        if not is_unpatched(self._original):
             return super().forward(x, attn_mask, is_causal)
         reads_first = self.global_pool == "token" and self.attn_pool is None
         if not reads_first or vars(self).keys() & {"forward_features", "forward_head", "pool"}:
@@ -55,19 +56,16 @@ class VisionTransformer(original.VisionTransformer):
         return self.forward_head(self._encode(x, attn_mask, is_causal, "first"))
 
     def _encode(self, images: Tensor, mask: Tensor | None, is_causal: bool, rows: Rows) -> Tensor:
-        plan = plan_of(self)
-        reason = "it was given is_causal" if is_causal else plan.refusal
-        reason = reason or next(
-            (f"of a layer, {layer.reason}" for layer in plan.refused if not layer.runs_alone), None
-        )
-        if reason or not may_stand_in(self._original):
+        encoder = encoder_of(self)
+        reason = "it was given is_causal" if is_causal else encoder.refusal and encoder.refusal.reason
+        if reason or not is_unpatched(self._original):
             reason = reason or "its code is patched"
             announce_fallback(f"a VisionTransformer runs on timm's own forward pass: {reason}")
             return super().forward_features(images, mask, is_causal)
         hidden = self.norm_pre(self.patch_drop(self._embed(images)))
         mask = None if mask is None else mask[(None,) * (4 - mask.dim())]
         recompute = functools.partial(checkpoint, use_reentrant=False) if self.grad_checkpointing else None
-        return encode(plan, hidden, mask, rows=rows, checkpoint=recompute).hidden
+        return encode(encoder, hidden, mask, rows=rows, checkpoint=recompute).hidden
 
     def _embed(self, images: Tensor) -> Tensor:
         patches = self.patch_embed

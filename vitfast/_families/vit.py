@@ -28,7 +28,6 @@ def _describe(layer: Any) -> Block:
         mlp=Branch(mlp.fc2, layer.layernorm_after, (layer.dropout,)),
         checkpoint=checkpoint_of(layer),
         config=attention.config,
-        unsupported="causal attention (is_causal)" if attention.is_causal else None,
     )
 
 

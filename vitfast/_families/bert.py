@@ -1,0 +1,55 @@
+"""BERT's layout, which RoBERTa and ELECTRA share under other class names."""
+
+from types import ModuleType
+from typing import Any
+
+from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
+
+from vitfast._families._text import Text, bert_embeddings
+from vitfast.nn import Adapter, Block, Branch, Encoded, checkpoint_of, pool
+
+_LAYER_PARTS = {
+    "": "Layer",
+    "attention": "Attention",
+    "attention.self": "SelfAttention",
+    "attention.output": "SelfOutput",
+    "intermediate": "Intermediate",
+    "output": "Output",
+}
+
+
+def bert_adapter(modeling: ModuleType, prefix: str, *after_embeddings: str) -> Adapter:
+    return Adapter(
+        "encoder.layer",
+        {path: getattr(modeling, prefix + name) for path, name in _LAYER_PARTS.items()},
+        _describe,
+        {"encoder": getattr(modeling, prefix + "Encoder")},
+        embeddings=bert_embeddings(getattr(modeling, prefix + "Embeddings"), *after_embeddings),
+    )
+
+
+def _describe(layer: Any) -> Block:
+    attention, attended, output = layer.attention.self, layer.attention.output, layer.output
+    return Block(
+        pre_norm=False,
+        qkv=(attention.query, attention.key, attention.value),
+        head_width=attention.attention_head_size,
+        scale=attention.scaling,
+        attention_dropout=attention.dropout.p if attention.training else 0.0,
+        attention=Branch(attended.dense, attended.LayerNorm, (attended.dropout,)),
+        expansion=(layer.intermediate.dense,),
+        activation=layer.intermediate.intermediate_act_fn,
+        mlp=Branch(output.dense, output.LayerNorm, (output.dropout,)),
+        checkpoint=checkpoint_of(layer),
+        config=attention.config,
+    )
+
+
+class LikeBert(Text):
+    _parts_texts = True
+
+    def _output(self: Any, encoded: Encoded) -> Any:
+        pooled = pool(self.pooler, encoded)
+        return BaseModelOutputWithPoolingAndCrossAttentions(
+            last_hidden_state=encoded.hidden, pooler_output=pooled
+        )

@@ -1,0 +1,119 @@
+"""The one choice of how a call runs. `explain` prints it."""
+
+from typing import Literal, NamedTuple
+
+import torch
+
+from vitfast import ops
+from vitfast.nn._adapter import Checkpoint
+from vitfast.nn._cache import Cache, KeyValueCache
+from vitfast.nn._encoder import Encoder
+from vitfast.nn._layouts import Packed, Padded, Tokens, reads_first_rows
+from vitfast.nn._lowering import HIDDEN, Form, Picks
+from vitfast.nn._program import Program
+
+# With more, Python's share of the time is slight, and an op lays a plain weight out once for all the rows.
+MOST_UNFROZEN_TOKENS = 256
+MOST_GRAPHED_TOKENS = 8192  # beyond which the GPU is the slower side, and padding costs more than launches
+
+
+class Route(NamedTuple):
+    layout: Padded | Packed
+    program: Program
+    interpreter: Literal["native", "graph", "layers", "ops"]
+    precision: str | None = None  # of the products, if it is not left to the weights and autocast
+    reason: str | None = None  # why it is no quicker one
+    native: ops.NativeProgram | None = None
+
+
+def choose_route(
+    encoder: Encoder,
+    tokens: Tokens,
+    is_watched: bool = False,
+    cache: Cache | None = None,
+    checkpoint: Checkpoint | None = None,
+) -> Route:
+    """Neither the layout nor the program's steps depend on whether gradients are on, so no dropout mask does.
+
+    Args:
+        is_watched: whether the caller asks for what lies between the layers, or for attention's weights.
+    """
+    like, frozen, interception = tokens.like, encoder.frozen, ops.interception()
+    size = tokens.shape[0] * tokens.shape[1]
+    trains = not interception and (
+        ops.needs_grad(*tokens.inputs.values(), tokens.bias, tokens.mask) or encoder.needs_grad()
+    )
+    hindrance = interception or ("a gradient is needed" if trains else None)
+    flat = encoder.is_tokenwise and not is_watched and size > 0
+    graphed = bool(
+        frozen
+        and frozen.cuda_graphs
+        and flat
+        and cache is None
+        and not hindrance
+        and _fits_graph(encoder, tokens)
+    )
+
+    layout = _layout(encoder, tokens, flat, may_pack=flat and cache is None and not graphed)
+    packed = None if hindrance else encoder.packed_weights(like)
+    separate = is_watched or encoder.has_checkpoint or checkpoint is not None
+    program = encoder.program(Form(HIDDEN not in tokens.inputs, _picks(layout.batch), separate), packed)
+    precision = packed.precision if packed else frozen.precision if frozen and not like.is_cpu else None
+    if interception or size == 0:
+        return Route(layout, program, "ops", precision, interception)
+
+    reason = hindrance or (None if frozen else "the model is not frozen")
+    if like.is_cpu and not trains and (packed or (cache is None and _is_short(layout, like))):
+        takes_cache = cache is None or (isinstance(cache, KeyValueCache) and not torch.is_grad_enabled())
+        native = (
+            program.once(Program.native) if ops.has_kernel("linear", like) else "the native back end is off"
+        )
+        if flat and takes_cache and not isinstance(native, str):
+            return Route(layout, program, "native", precision, native=native)
+        if packed:
+            reason = native if isinstance(native, str) else "the call asks for more than the result"
+            return Route(layout, program, "ops", precision, reason)
+
+    is_cast = precision == "bfloat16" or ops.autocast_to(like) is not None
+    fits = ops.signature(*tokens.inputs.values(), tokens.mask, tokens.bias) is not None
+    if not (fits and program.once(Program.fits, like.device, like.dtype, is_cast)) or _learns_positions(
+        tokens
+    ):
+        return Route(layout, program, "ops", precision, "a tensor needs the checks or the gradient of an op")
+    return Route(layout, program, "graph" if graphed else "layers", precision, reason)
+
+
+def _layout(encoder: Encoder, tokens: Tokens, flat: bool, may_pack: bool) -> Padded | Packed:
+    like, mask, rows = tokens.like, tokens.mask, tokens.rows
+    widest = max((block.head_width for block in encoder.blocks), default=1)
+    may_pack &= ops.attends_packed(like, widest, mask is not None, tokens.bias is not None, 0.0)
+    if isinstance(rows, str) and (
+        rows == "all" or (mask is None and (rows == "visible" or reads_first_rows(tokens)))
+    ):
+        may_pack = False
+    return (
+        Packed(tokens, encoder.has_window) if may_pack and ops.may_read_values(like) else Padded(tokens, flat)
+    )
+
+
+def _picks(batch: ops.Batch) -> Picks:
+    if batch.chosen is None:
+        return None
+    is_placed = batch.bias is not None or (batch.mask is not None and batch.mask.shape[2] > 1)
+    return "results" if is_placed else "queries"
+
+
+def _fits_graph(encoder: Encoder, tokens: Tokens) -> bool:
+    like, mask = tokens.like, tokens.mask
+    hides_keys = mask is None or (mask.dtype == torch.bool and mask.shape[1:3] == (1, 1))
+    is_small = tokens.shape[0] * tokens.shape[1] <= MOST_GRAPHED_TOKENS
+    return like.is_cuda and is_small and hides_keys and not encoder.leaves and ops.may_read_values(like)
+
+
+def _is_short(layout: Padded | Packed, like: torch.Tensor) -> bool:
+    rows = next(iter(layout.batch.inputs.values())).shape[0]
+    return rows <= MOST_UNFROZEN_TOKENS and ops.autocast_to(like) is None
+
+
+def _learns_positions(tokens: Tokens) -> bool:
+    return ops.needs_grad(*[x for name, x in tokens.inputs.items() if name != HIDDEN])

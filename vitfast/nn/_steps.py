@@ -1,0 +1,400 @@
+"""Each kind of step, for the torch interpreter.
+
+`by_ops` is the definition: it goes through autograd, takes tokens of any shape, and any tracer can follow it.
+`forward` and `backward` are the same on bare kernels and rows of tokens, for one node that spans many steps.
+All three take from and add to a dict of buffers, or of their gradients.
+"""
+
+import sys
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from vitfast import ops
+from vitfast.nn._cache import Cache
+from vitfast.ops import Attention, Buffer, Call, Embed, Norm, Pick, Product, Rotate, Sequences, Step
+
+_FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
+
+Buffers = dict[Buffer, Tensor]
+Tensors = Sequence[Tensor | None]
+Saved = tuple[Tensors, Any]  # what autograd keeps for `backward`, and what it need not: dtypes and sizes
+
+
+@dataclass(slots=True)
+class Context:
+    """What the steps of one call share."""
+
+    sequences: Sequences
+    chosen: Tensor | None = None
+    picked: Sequences | None = None  # for queries that are the chosen rows, where that differs
+    cast: torch.dtype | None = None  # autocast's
+    cache: Cache | None = None
+    head_mask: Tensor | None = None
+    attentions: list[Tensor] | None = None  # is given each layer's weights
+    checked: object = None  # the shapes of the last attention that was checked
+
+
+class TorchStep:
+    tensors: Tensors = ()  # its parameters, in the order of the gradients that `backward` returns
+    has_backward = True
+    is_narrow = False
+
+    def by_ops(self, values: Buffers, context: Context) -> None:
+        raise NotImplementedError
+
+    def forward(self, values: Buffers, context: Context, saves: bool) -> Saved:
+        raise NotImplementedError
+
+    def backward(
+        self, grads: Buffers, context: Context, saved: Saved, wanted: Container[Buffer], needs: Sequence[bool]
+    ) -> Tensors:
+        """`wanted` are the buffers that need a gradient, and `needs` tells the same of `tensors`."""
+        raise NotImplementedError
+
+
+def torch_step(step: Step, is_narrow: bool) -> TorchStep:
+    """`is_narrow` says that only products read the step's first result, so it may have autocast's dtype."""
+    return _Norm(step, is_narrow) if isinstance(step, Norm) else _KINDS[type(step)](step)
+
+
+def _accumulate(grads: Buffers, name: Buffer, grad: Tensor) -> None:
+    grads[name] = grads[name] + grad if name in grads else grad
+
+
+class _Embed(TorchStep):
+    has_backward = False
+
+    def __init__(self, step: Embed) -> None:
+        self.step, self.tensors = step, step.tables
+
+    def by_ops(self, values: Buffers, context: Context) -> None:
+        (out,), ids, tables, padding = self.step
+        rows = [F.embedding(values[name], *table) for name, *table in zip(ids, tables, padding, strict=True)]
+        values[out] = sum(rows[1:], rows[0])
+
+
+class _Call(TorchStep):
+    has_backward = False
+
+    def __init__(self, step: Call) -> None:
+        self.step = step
+
+    def by_ops(self, values: Buffers, context: Context) -> None:
+        outs, xs, function = self.step
+        result: Any = function(*[values[x] for x in xs])
+        values.update(zip(outs, result if len(outs) > 1 else [result], strict=True))
+
+
+class _Product(TorchStep):
+    def __init__(self, step: Product) -> None:
+        self.step = step
+        self.weights: list[Any] = [dense.weight for dense in step.weights]
+        self.biases = [dense.bias for dense in step.weights]
+        self.has_backward = isinstance(self.weights[0], Tensor)  # packed ones only go through the op
+        self.tensors = (*(self.weights if self.has_backward else ()), *self.biases, step.factor)
+
+    def by_ops(self, values: Buffers, context: Context) -> None:
+        outs, x, weights, activation, gated, factor, residual = self.step
+        tokens = values[x]
+        if len(weights) > 1 and context.cast is not None:  # once, and not for each weight
+            tokens = tokens.to(context.cast)
+        is_halved = gated and len(weights) == 1
+        results = [ops.model_linear(tokens, *weights[0], None if is_halved else activation)]
+        results += [ops.model_linear(tokens, *dense) for dense in weights[1:]]
+        if is_halved:
+            activated, other = results[0].chunk(2, dim=-1)
+            results = [ops.ACTIVATIONS[activation](activated), other]
+        if len(outs) > 1:
+            values.update(
+                zip(outs, results if len(weights) > 1 else results[0].chunk(len(outs), -1), strict=True)
+            )
+            return
+        out = results[0] * results[1] if gated else results[0]
+        out = out if factor is None else out * factor
+        values[outs[0]] = out if residual is None else out + values[residual]
+
+    def forward(self, values: Buffers, context: Context, saves: bool) -> Saved:
+        outs, x, _, activation, gated, factor, residual = self.step
+        tokens, added = values[x], None if residual is None else values[residual]
+        dtype, is_plain = context.cast or tokens.dtype, not gated and factor is None
+        if is_plain:
+            results, saved = ops.linear_forward(
+                tokens, self.weights, self.biases, activation, added, dtype, saves
+            )
+            values.update(
+                zip(
+                    outs, results[0].chunk(len(outs), 1) if len(results) < len(outs) else results, strict=True
+                )
+            )
+            return (*self.weights, *saved), tokens.dtype
+
+        weights, biases = self._halves(self.weights), self._halves(self.biases)
+        (out,), saved = ops.linear_forward(tokens, weights[:1], biases[:1], activation, None, dtype, saves)
+        first, second, other_saved = out, None, tuple[Tensor | None, ...]()
+        if gated:
+            (second,), other_saved = ops.linear_forward(
+                tokens, weights[1:], biases[1:], None, None, dtype, saves
+            )
+            out = first * second
+        scaled = out if factor is None else out * factor
+        values[outs[0]] = scaled if added is None else scaled + added
+        unscaled = out if factor is not None and factor.requires_grad else None
+        factors = first if gated else None, second, unscaled, factor
+        return (*self.weights, *factors, *saved, *other_saved), (tokens.dtype, len(saved))
+
+    def backward(
+        self, grads: Buffers, context: Context, saved: Saved, wanted: Container[Buffer], needs: Sequence[bool]
+    ) -> Tensors:
+        outs, x, _, activation, gated, factor, residual = self.step
+        count, (tensors, facts) = len(self.weights), saved
+        weights: Any = tensors[:count]
+        given = [grads.pop(out) for out in outs]
+        if residual in wanted:
+            _accumulate(grads, residual, given[0])  # type: ignore[arg-type]
+
+        def through(
+            given: Any, saved: Tensors, weights: Any, activation: Any, dtype: Any, *needs: Any
+        ) -> Any:
+            so_far, settings = grads.get(x), (activation, context.cast or dtype, dtype)
+            grad_x, *found = ops.linear_backward(
+                given, saved, weights, *settings, so_far, x in wanted, *needs
+            )
+            if grad_x is not None:
+                grads[x] = grad_x
+            return found
+
+        needs_weights, needs_biases = needs[:count], needs[count:-1]
+        if not gated and factor is None:
+            given = [torch.cat(given, 1)] if len(given) > count else given
+            found = through(given, tensors[count:], weights, activation, facts, needs_weights, needs_biases)
+            return *found[0], *found[1], None
+
+        (first, second, unscaled, factor), rest = tensors[count : count + 4], tensors[count + 4 :]
+        (grad,), (dtype, cut), weights = given, facts, self._halves(weights)
+        grad_factor = (grad * unscaled).sum(0) if needs[-1] and unscaled is not None else None
+        grad = grad if factor is None else grad * factor
+        own = needs_weights[:1], needs_biases[:1]
+        found = through(
+            [grad if second is None else grad * second], rest[:cut], weights[:1], activation, dtype, *own
+        )
+        if first is not None:
+            other = through(
+                [grad * first], rest[cut:], weights[1:], None, dtype, needs_weights[-1:], needs_biases[-1:]
+            )
+            found = [[*a, *b] for a, b in zip(found, other, strict=True)]
+            if count == 1:
+                found = [[None if pair[0] is None else torch.cat(pair)] for pair in found]
+        return *found[0], *found[1], grad_factor
+
+    def _halves(self, tensors: Any) -> Any:
+        if not self.step.gated or len(tensors) == 2:
+            return tensors
+        return [None, None] if tensors[0] is None else tensors[0].chunk(2)
+
+
+class _Norm(TorchStep):
+    def __init__(self, step: Norm, is_narrow: bool) -> None:
+        self.step, self.is_narrow = step, is_narrow
+        self.tensors = step.x_bias, step.weight, step.bias
+
+    def by_ops(self, values: Buffers, context: Context) -> None:
+        outs, x, width, weight, bias, eps, rms, x_bias, residual, dropout_p = self.step
+        tokens = values[x]
+        by_head = residual is None and tokens.shape[-1] != width and tokens.shape[-1] % width == 0
+        result = ops.add_layer_norm(
+            tokens.unflatten(-1, (-1, width)) if by_head else tokens,
+            *(None if residual is None else values[residual], weight, bias, eps),
+            x_bias=x_bias,
+            dropout_p=dropout_p,
+            prenorm=len(outs) == 2,
+            out_dtype=context.cast if self.is_narrow else None,
+            rms=rms,
+        )
+        values.update(
+            zip(outs, result if len(outs) == 2 else [result.flatten(-2) if by_head else result], strict=True)
+        )
+
+    def forward(self, values: Buffers, context: Context, saves: bool) -> Saved:
+        outs, x, width, weight, bias, eps, rms, x_bias, residual, dropout_p = self.step
+        tokens, added = values[x], None if residual is None else values[residual]
+        shape = tokens.shape
+        if (shape[1] % width) if added is None else (shape[1] != width or added.shape != shape):
+            raise ValueError(f"a norm of width {width} cannot take tokens of shape {tuple(shape)}")
+        out, total, saved = ops.norm_forward(
+            *(
+                tokens if shape[1] == width else tokens.reshape(-1, width),
+                x_bias,
+                added,
+                weight,
+                bias,
+                eps,
+                rms,
+            ),
+            *(dropout_p, context.cast if self.is_narrow else None, len(outs) == 2, saves),
+        )
+        values[outs[0]] = out if shape[1] == width else out.view(shape)
+        if total is not None:
+            values[outs[-1]] = total
+        return saved, (tokens.dtype, None if added is None else added.dtype, shape)
+
+    def backward(
+        self, grads: Buffers, context: Context, saved: Saved, wanted: Container[Buffer], needs: Sequence[bool]
+    ) -> Tensors:
+        outs, x, width, _, _, eps, rms, _, residual, dropout_p = self.step
+        tensors, (x_dtype, residual_dtype, shape) = saved
+        grad, grad_total = grads.pop(outs[0], None), grads.pop(outs[-1], None)
+        if grad is not None and shape[1] != width:
+            grad = grad.reshape(-1, width)
+        grad_x, grad_residual, *found = ops.norm_backward(
+            grad, grad_total, tuple(tensors), eps, rms, dropout_p, x_dtype, residual_dtype
+        )
+        if x in wanted:
+            _accumulate(grads, x, grad_x if shape[1] == width else grad_x.view(shape))
+        if residual is not None and grad_residual is not None and residual in wanted:
+            _accumulate(grads, residual, grad_residual)
+        return [grad if is_needed else None for grad, is_needed in zip(found, needs, strict=True)]
+
+
+class _Rotate(TorchStep):
+    """In at least float32."""
+
+    def __init__(self, step: Rotate) -> None:
+        self.step = step
+
+    def by_ops(self, values: Buffers, context: Context) -> None:
+        (out,), x, cos, sin = self.step
+        tokens, cosines, sines = values[x], values[cos].unsqueeze(-2), values[sin].unsqueeze(-2)
+        heads = tokens.unflatten(-1, (-1, cosines.shape[-1])).to(
+            torch.promote_types(tokens.dtype, torch.float32)
+        )
+        first, second = heads.chunk(2, dim=-1)
+        rotated = torch.addcmul(heads * cosines, torch.cat([-second, first], dim=-1), sines)
+        values[out] = rotated.to(tokens.dtype).flatten(-2)
+
+    def forward(self, values: Buffers, context: Context, saves: bool) -> Saved:
+        self.by_ops(values, context)
+        return (values[self.step.cos], values[self.step.sin]), None
+
+    def backward(
+        self, grads: Buffers, context: Context, saved: Saved, wanted: Container[Buffer], needs: Sequence[bool]
+    ) -> Tensors:
+        grad, (cosines, sines) = grads.pop(self.step.outs[0]), (table[:, None] for table in saved[0])  # type: ignore[index]
+        heads = grad.unflatten(1, (-1, cosines.shape[-1])).to(torch.promote_types(grad.dtype, torch.float32))
+        first, second = (heads * sines).chunk(2, dim=-1)
+        back = torch.addcmul(torch.cat([second, -first], dim=-1), heads, cosines)
+        _accumulate(grads, self.step.x, back.to(grad.dtype).flatten(1))
+        return ()
+
+
+class _Attention(TorchStep):
+    def __init__(self, step: Attention) -> None:
+        self.step, self.settings = step, step[4:9]
+
+    def by_ops(self, values: Buffers, context: Context) -> None:
+        q, k, v = (values[name].flatten(0, -2) for name in self.step[1:4])
+        if context.cache is None and context.attentions is None and context.head_mask is None:
+            out = ops.attend(q, k, v, self._sequences(q, k, context), *self.settings)
+        else:
+            out = self._by_heads(q, k, v, context)
+        values[self.step.outs[0]] = out.view(values[self.step.q].shape)
+
+    def forward(self, values: Buffers, context: Context, saves: bool) -> Saved:
+        step, cast = self.step, context.cast
+        q, k, v = values[step.q], values[step.k], values[step.v]
+        if (dtype := cast or v.dtype) != q.dtype or k.dtype != dtype or v.dtype != dtype:
+            q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+        sequences = self._sequences(q, k, context)
+        if (shapes := (q.shape, k.shape, v.shape, step.head_width)) != context.checked:
+            _check_attention(q, k, v, sequences, step.head_width)
+            context.checked = shapes
+        values[step.outs[0]], saved = ops.attend_forward(q, k, v, sequences, *self.settings, saves)
+        return saved, (sequences, dtype)
+
+    def backward(
+        self, grads: Buffers, context: Context, saved: Saved, wanted: Container[Buffer], needs: Sequence[bool]
+    ) -> Tensors:
+        grad, (tensors, (sequences, dtype)) = grads.pop(self.step.outs[0]), saved
+        grad = grad if grad.dtype == dtype else grad.to(dtype)
+        found = ops.attend_backward(grad, tuple(tensors), sequences, *self.settings)
+        for name, grad in zip(self.step[1:4], found, strict=True):
+            _accumulate(grads, name, grad)
+        return ()
+
+    def _by_heads(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        """For what needs the keys or the weights as whole tensors. Sequences then have one length."""
+        _, _, _, _, width, scale, causal, window, dropout_p, slot = self.step
+        count, _, _, _, mask, bias = context.sequences
+        q, k, v = (x.view(count, x.shape[0] // count, -1, width).transpose(1, 2) for x in (q, k, v))
+        if context.cache is not None:
+            k, v = context.cache(slot, k, v)
+        if (factors := context.head_mask) is None and context.attentions is None:
+            out = ops.attention(q, k, v, mask, dropout_p, causal, scale, window=window, bias=bias)
+        else:
+            if factors is not None:
+                factors = (factors[slot] if factors.dim() == 2 else factors)[:, None, None]
+            out, weights = ops.attention_with_weights(
+                q, k, v, mask, dropout_p, scale, factors, causal=causal, window=window, bias=bias
+            )
+            if context.attentions is not None:
+                context.attentions.append(weights)
+        return out.transpose(1, 2).flatten(2).flatten(0, 1)
+
+    def _sequences(self, q: Tensor, k: Tensor, context: Context) -> Sequences:
+        return context.sequences if context.picked is None or q.shape[0] == k.shape[0] else context.picked
+
+
+def _check_attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, width: int) -> None:
+    """A bare kernel on a GPU trusts its pointers."""
+    if k.shape != v.shape or k.shape[1] % width or q.shape[1] % k.shape[1]:
+        shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
+        raise ValueError(f"queries, keys and values of shapes {shapes} make no heads of width {width}")
+    if sequences.k_offsets is None:
+        lengths = [range(n := x.shape[0] // sequences.count, n + 1) for x in (q, k)]
+    else:
+        lengths = [range(sequences.longest, sys.maxsize)] * 2
+    sizes = [sequences.count], [q.shape[1] // width], *lengths
+    for name, given in ("attention_mask", sequences.mask), ("the position bias", sequences.bias):
+        if given is not None and not all(
+            n == 1 or n in full for n, full in zip(given.shape, sizes, strict=True)
+        ):
+            raise ValueError(
+                f"{name} must broadcast to {tuple(full[0] for full in sizes)}, not {tuple(given.shape)}"
+            )
+        if given is not None:
+            ops.check_tensor(name, given, None, (torch.bool, *_FLOATS), q.device)
+
+
+class _Pick(TorchStep):
+    def __init__(self, step: Pick) -> None:
+        self.step = step
+
+    def by_ops(self, values: Buffers, context: Context) -> None:
+        assert context.chosen is not None
+        values[self.step.outs[0]] = values[self.step.x].index_select(0, context.chosen)
+
+    def forward(self, values: Buffers, context: Context, saves: bool) -> Saved:
+        self.by_ops(values, context)
+        return (), values[self.step.x].shape
+
+    def backward(
+        self, grads: Buffers, context: Context, saved: Saved, wanted: Container[Buffer], needs: Sequence[bool]
+    ) -> Tensors:
+        assert context.chosen is not None
+        grad = grads.pop(self.step.outs[0])
+        _accumulate(grads, self.step.x, grad.new_zeros(saved[1]).index_copy_(0, context.chosen, grad))
+        return ()
+
+
+_KINDS: dict[type, Any] = {
+    Embed: _Embed,
+    Call: _Call,
+    Product: _Product,
+    Rotate: _Rotate,
+    Attention: _Attention,
+    Pick: _Pick,
+}
