@@ -64,19 +64,19 @@ void bind_attention(py::module_& module) {
     const py::gil_scoped_release without_gil;
     dispatch([&]<Isa isa> { attention_forward<isa>(problem, threads); });
   });
-  module.def("attention_backward", [](const py::tuple& fields, View out, View stats, View grad_out, View grad_q,
-                                      View grad_k, View grad_v, int threads) {
+  module.def("attention_backward", [](const py::tuple& fields, View out, View stats, View grad_out,
+                                      View grad_q, View grad_k, View grad_v, int threads) {
     const Attention problem = attention_of(fields, out, stats);
     const AttentionGrads grads{as_batch(grad_out), as_batch(grad_q), as_batch(grad_k), as_batch(grad_v)};
     const py::gil_scoped_release without_gil;
     dispatch([&]<Isa isa> { attention_backward<isa>(problem, grads, threads); });
   });
-  module.def("attention_bias_backward",
-             [](const py::tuple& fields, View out, View stats, View grad_out, View grad_bias, int threads) {
-               const Attention problem = attention_of(fields, out, stats);
-               const py::gil_scoped_release without_gil;
-               dispatch([&]<Isa isa> { attention_bias_backward<isa>(problem, as_batch(grad_out), grad_bias, threads); });
-             });
+  module.def("attention_bias_backward", [](const py::tuple& fields, View out, View stats, View grad_out,
+                                           View grad_bias, int threads) {
+    const Attention problem = attention_of(fields, out, stats);
+    const py::gil_scoped_release without_gil;
+    dispatch([&]<Isa isa> { attention_bias_backward<isa>(problem, as_batch(grad_out), grad_bias, threads); });
+  });
 }
 
 }  // namespace vitfast

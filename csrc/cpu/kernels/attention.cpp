@@ -9,9 +9,9 @@
 namespace vitfast::VITFAST_ISA {
 namespace {
 
-template <class Format>
-class Forward : AttentionTiles<Format> {
-  using Tiles = AttentionTiles<Format>;
+template <Dtype kOperand>
+class Forward : AttentionTiles<kOperand> {
+  using Tiles = AttentionTiles<kOperand>;
   using Tiles::dropout_, Tiles::head_, Tiles::problem_, Tiles::product, Tiles::q_, Tiles::scores_,
       Tiles::width_;
 
@@ -21,8 +21,8 @@ class Forward : AttentionTiles<Format> {
       : Tiles(problem, capacity),
         splits_(splits),
         out_(round_up(width_, kLanes), kQueryBlock),
-        v_words_(word_scratch<Format>(capacity, width_)),
-        p_words_(word_scratch<Format>(kKeyTile, kQueryBlock)) {}
+        v_(round_up(width_, kLanes), this->words(capacity)),
+        pairs_(kOperand == Dtype::float32 ? 0 : kKeyTile / 2, kQueryBlock) {}
 
   void operator()(int64_t task, int64_t upcoming) {
     run(head_at(problem_, task / splits_), task % splits_, head_at(problem_, splits_ == 1 ? upcoming : -1));
@@ -33,17 +33,17 @@ class Forward : AttentionTiles<Format> {
     if (start >= head.queries) return;
     this->gather_keys(head);
     this->prefetch_head(upcoming);
-    const Matrix v = Format::pair_rows(this->v_, this->visible_, width_, v_words_);
+    this->transposed(this->by_slot(problem_.v), this->visible_, width_, q_.spare(), v_);
     for (int64_t first = start; first < head.queries; first += splits_ * kQueryBlock) {
       this->prefetch_block(problem_.q, first + splits_ * kQueryBlock);
       this->prefetch_block(problem_.out, first);
-      attend(v, first, std::min(kQueryBlock, head.queries - first));
+      attend(first, std::min(kQueryBlock, head.queries - first));
     }
   }
 
  private:
-  void attend(Matrix v, int64_t first, int64_t queries) {
-    q_.gather(problem_.q, head_, first, queries);
+  void attend(int64_t first, int64_t queries) {
+    q_.gather(this->queries_from(first, problem_.q), queries);
     Into into = Into::overwrite;
     std::fill_n(largest_, kQueryBlock, -INFINITY);
     std::fill_n(total_, kQueryBlock, 0.0f);
@@ -52,41 +52,53 @@ class Forward : AttentionTiles<Format> {
         const Floats decay = softmax(first, lane, first_key, keys);
         if (into == Into::accumulate) rescale(lane, decay);
       }
-      const Matrix p = Format::pair_rows(scores_, keys, queries, p_words_);
-      const auto v_tile = Broadcast::transposed(v.from(first_key / Format::kPerWord));
-      product(v_tile, p, out_, width_, queries, keys, std::exchange(into, Into::accumulate));
+      product(v_.from(0, this->words(first_key)), weights(), out_, width_, queries, keys,
+              std::exchange(into, Into::accumulate));
     });
     if (into == Into::overwrite) fill(out_, width_, queries);
 
+    float factors[kQueryBlock];
     for (int64_t lane = 0; lane < queries; lane += kLanes) {
       const Floats total = load(total_ + lane);
       const Floats inverse = total == 0 ? Floats{} : 1 / total;
       store(total_ + lane, inverse);
-      rescale(lane, inverse * dropout_.keep_scale);
+      store(factors + lane, inverse * dropout_.keep_scale);
     }
     for (int64_t i = 0; problem_.stats && i < queries; ++i) {
       float* stats = this->stats(first + i);
       stats[0] = largest_[i] == -INFINITY ? 0 : largest_[i];
       stats[1] = total_[i];
     }
-    q_.scatter(out_, problem_.out, head_, first, queries);
+    q_.scatter(out_, factors, this->queries_from(first, problem_.out), queries);
   }
+
+  Matrix weights() const { return kOperand == Dtype::float32 ? scores_.from(0) : pairs_.from(0); }
 
   // Turns one vector of queries' scores into unnormalised weights, and moves their running sums on.
   // Returns the factor by which earlier weights shrink.
   Floats softmax(int64_t first, int64_t lane, int64_t first_key, int64_t keys) {
-    const Matrix scores = scores_.from(0, lane);
+    const Matrix words = weights().from(0, lane);
     const Floats previous = load(largest_ + lane);
     const Floats largest = max(this->scale_and_mask(first, lane, first_key, keys), previous);
     const Floats shift = largest == -INFINITY ? Floats{} : largest;
 
     const DropoutMask dropout = dropout_;
     const Words rows = this->dropout_rows(first + lane);
-    const uint32_t* columns = this->dropout_keys_.data() + first_key;
+    const uint32_t* columns = this->dropout_keys_.data();
     Floats total{};
-    this->for_each_weight(lane, keys, shift, [&](int64_t key, Floats weight) {
-      total += weight;
-      store(scores[key], dropout.active ? dropout.drop(weight, rows ^ columns[key]) : weight);
+    this->for_each_weight(lane, keys, shift, [&]<int kCount>(int64_t key, Floats(&found)[kCount]) {
+      VITFAST_EACH(i, kCount) total += found[i];
+      if (dropout.active) {
+        VITFAST_EACH(i, kCount) found[i] = dropout.drop(found[i], rows ^ columns[first_key + key + i]);
+      }
+      if constexpr (kOperand == Dtype::float32) {
+        VITFAST_EACH(i, kCount) store(words[key + i], found[i]);
+      } else if constexpr (kCount == 1) {
+        store(words[key >> 1], interleave_bf16(found[0], Floats{}));
+      } else {
+        VITFAST_EACH(i, kCount / 2)
+        store(words[(key >> 1) + i], interleave_bf16(found[2 * i], found[2 * i + 1]));
+      }
     });
 
     Floats decay[] = {previous - shift};
@@ -103,15 +115,15 @@ class Forward : AttentionTiles<Format> {
   }
 
   const int64_t splits_;
-  Scratch out_, v_words_, p_words_;
+  Scratch out_, v_, pairs_;
   float largest_[kQueryBlock], total_[kQueryBlock];
 };
 
-template <class Format>
-class Backward : AttentionTiles<Format> {
-  using Tiles = AttentionTiles<Format>;
+template <Dtype kOperand>
+class Backward : AttentionTiles<kOperand> {
+  using Tiles = AttentionTiles<kOperand>;
   using Tiles::dropout_, Tiles::head_, Tiles::problem_, Tiles::product, Tiles::q_, Tiles::scores_,
-      Tiles::visible_, Tiles::width_;
+      Tiles::kKeyStep, Tiles::queries_from, Tiles::visible_, Tiles::width_;
 
  public:
   Backward(const Attention& problem, const AttentionGrads& grads, int64_t capacity)
@@ -122,18 +134,17 @@ class Backward : AttentionTiles<Format> {
         grad_k_(capacity, width_),
         grad_v_(capacity, width_),
         grad_scores_(kKeyTile, kQueryBlock),
-        row_(1, width_),
-        k_words_(word_scratch<Format>(capacity, width_)),
-        v_words_(word_scratch<Format>(capacity, width_)),
-        tile_words_(word_scratch<Format>(kKeyTile, kQueryBlock)) {}
+        k_transposed_(round_up(width_, kLanes), this->words(capacity)),
+        v_(capacity, round_up(width_, kLanes) / this->kPerWord),
+        pairs_(kOperand == Dtype::float32 ? 0 : kKeyTile, kQueryBlock) {}
 
   // A part of a head gives the gradients of some blocks of queries, and of a run of keys. Where there are
   // several parts, two of them compute most tiles' scores, which is cheaper than to add up their results.
   void run(const Head& head, Share part, const Head& upcoming) {
     this->gather_keys(head);
     this->prefetch_head(upcoming);
-    const Matrix k = Format::pair_rows(this->k_, visible_, width_, k_words_);
-    const Matrix v = Format::pair_columns(this->v_, visible_, width_, v_words_);
+    this->transposed(this->by_slot(problem_.k), visible_, width_, q_.spare(), k_transposed_);
+    this->along(this->by_slot(problem_.v), visible_, width_, v_);
     const Range steps = part.of(ceil_div(visible_, kKeyStep));
     const Range own{std::min(steps.begin * kKeyStep, visible_), std::min(steps.end * kKeyStep, visible_)};
     fill(grad_k_.from(own.begin), own.size(), width_);
@@ -143,33 +154,22 @@ class Backward : AttentionTiles<Format> {
         this->prefetch_block(*tensor, first + kQueryBlock);
       }
       this->prefetch_block(grads_.q, first);
-      differentiate(k, v, first, own, first / kQueryBlock % part.count == part.index);
+      differentiate(first, own, first / kQueryBlock % part.count == part.index);
     }
 
-    scale(grad_k_.from(own.begin), own.size(), width_);
-    for (int64_t slot = own.begin; slot < own.end; ++slot) {
-      write(grad_k_[slot], width_, head.key_row(grads_.k, this->positions_[slot]));
-      write(grad_v_[slot], width_, head.key_row(grads_.v, this->positions_[slot]));
-    }
-    fill(row_, 1, width_);  // the gradient of a hidden key
-    for (int64_t key = 0, slot = 0; part.index == 0 && key < head.keys; ++key) {
-      if (slot < visible_ && this->positions_[slot] == key) {
-        ++slot;
-      } else {
-        for (const View* grad : {&grads_.k, &grads_.v}) write(row_[0], width_, head.key_row(*grad, key));
-      }
-    }
+    write_by_key(grad_k_, problem_.scale, grads_.k, own, part.index == 0);
+    write_by_key(grad_v_, 1, grads_.v, own, part.index == 0);
   }
 
   // Adds a head's gradient of the scores to `sums`, in the rows of a part's blocks of queries.
   void add_to_bias(const Head& head, Share part, Matrix sums) {
     if (part.index * kQueryBlock >= head.queries) return;
     this->gather_keys(head);
-    const Matrix v = Format::pair_columns(this->v_, visible_, width_, v_words_);
+    this->along(this->by_slot(problem_.v), visible_, width_, v_);
     for (int64_t first = part.index * kQueryBlock; first < head.queries; first += part.count * kQueryBlock) {
       const int64_t queries = gather_queries(first);
       this->for_each_tile(first, queries, {0, visible_}, [&](int64_t first_key, int64_t keys) {
-        differentiate_scores(v, first, queries, first_key, keys);
+        differentiate_scores(first, queries, first_key, keys);
         for (int64_t i = 0; i < queries; ++i) {
           for (int64_t key = 0; key < keys; ++key) sums[first + i][first_key + key] += grad_scores_[key][i];
         }
@@ -178,52 +178,62 @@ class Backward : AttentionTiles<Format> {
   }
 
  private:
-  void differentiate(Matrix k, Matrix v, int64_t first, Range own, bool owns_queries) {
+  void differentiate(int64_t first, Range own, bool owns_queries) {
     if (!owns_queries && own.size() == 0) return;
     const int64_t queries = gather_queries(first);
-    const Matrix q = Format::pair_rows(q_.rows, queries, width_, q_.words);
-    const Matrix grad_out = Format::pair_rows(grad_out_.rows, queries, width_, grad_out_.words);
+    const Matrix q = q_.by_query(queries_from(first, problem_.q), queries);
+    const Matrix grad_out = grad_out_.by_query(queries_from(first, grads_.out), queries);
     Into into = Into::overwrite;
 
     const Range slots = owns_queries ? Range{0, visible_} : own;
     this->for_each_tile(first, queries, slots, [&](int64_t first_key, int64_t keys) {
-      differentiate_scores(v, first, queries, first_key, keys);
-      const int64_t begin = std::max(first_key, own.begin), rows = std::min(first_key + keys, own.end) - begin;
+      differentiate_scores(first, queries, first_key, keys);
+      const int64_t begin = std::max(first_key, own.begin),
+                    rows = std::min(first_key + keys, own.end) - begin;
       if (rows > 0) {
-        product(Format::pair_columns(scores_.from(begin - first_key), rows, queries, tile_words_), grad_out,
+        product(this->tile_along(scores_.from(begin - first_key), rows, queries, pairs_), grad_out,
                 grad_v_.from(begin), rows, width_, queries, Into::accumulate);
-        product(Format::pair_columns(grad_scores_.from(begin - first_key), rows, queries, tile_words_), q,
+        product(this->tile_along(grad_scores_.from(begin - first_key), rows, queries, pairs_), q,
                 grad_k_.from(begin), rows, width_, queries, Into::accumulate);
       }
       if (!owns_queries) return;
-      product(Broadcast::transposed(k.from(first_key / Format::kPerWord)),
-              Format::pair_rows(grad_scores_, keys, queries, tile_words_), grad_q_, width_, queries, keys,
+      product(k_transposed_.from(0, this->words(first_key)),
+              this->tile_across(grad_scores_, keys, queries, pairs_), grad_q_, width_, queries, keys,
               std::exchange(into, Into::accumulate));
     });
     if (!owns_queries) return;
     if (into == Into::overwrite) fill(grad_q_, width_, queries);
-    scale(grad_q_, width_, queries);
-    q_.scatter(grad_q_, grads_.q, head_, first, queries);
+    float scales[kQueryBlock];
+    std::fill_n(scales, kQueryBlock, problem_.scale);
+    q_.scatter(grad_q_, scales, queries_from(first, grads_.q), queries);
   }
 
   // Returns how many the block has.
   int64_t gather_queries(int64_t first) {
     const int64_t queries = std::min(kQueryBlock, head_.queries - first);
-    q_.gather(problem_.q, head_, first, queries);
-    grad_out_.gather(grads_.out, head_, first, queries);
+    q_.gather(queries_from(first, problem_.q), queries);
+    grad_out_.gather(queries_from(first, grads_.out), queries);
     gather_row_terms(first, queries);
     return queries;
   }
 
-  void differentiate_scores(Matrix v, int64_t first, int64_t queries, int64_t first_key, int64_t keys) {
-    product(v.from(first_key), grad_out_.transposed, grad_scores_, keys, queries, width_, Into::overwrite);
+  void differentiate_scores(int64_t first, int64_t queries, int64_t first_key, int64_t keys) {
+    product(v_.from(first_key), grad_out_.transposed, grad_scores_, keys, queries, width_, Into::overwrite);
     for (int64_t lane = 0; lane < queries; lane += kLanes) softmax_backward(first, lane, first_key, keys);
   }
 
-  void scale(Matrix grads, int64_t rows, int64_t columns) const {
-    const Floats factor = splat(problem_.scale);
-    for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t i = 0; i < columns; i += kLanes) store(grads[row] + i, load(grads[row] + i) * factor);
+  // A key with no slot has a gradient of zero.
+  void write_by_key(Matrix grads, float scale, const View& tensor, Range own, bool writes_zeros) const {
+    const Lines lines(tensor, head_.key_row(tensor, 0));
+    for (int64_t key = 0, slot = 0, width = width_; key < head_.keys; ++key) {
+      const Line line = lines(key);
+      if (slot == visible_ || this->positions_[slot] != key) {
+        for (int64_t i = 0; writes_zeros && i < width; i += kLanes) line.put(i, Floats{});
+        continue;
+      }
+      const bool is_own = own.begin <= slot && slot < own.end;
+      for (int64_t i = 0; is_own && i < width; i += kLanes) line.put(i, load(grads[slot] + i) * scale);
+      ++slot;
     }
   }
 
@@ -232,14 +242,13 @@ class Backward : AttentionTiles<Format> {
     std::fill_n(largest_, kQueryBlock, INFINITY);
     std::fill_n(inverse_total_, kQueryBlock, 0.0f);
     std::fill_n(delta_, kQueryBlock, 0.0f);
-    for (int64_t i = 0; i < queries; ++i) {
-      read_padded(head_.query_row(problem_.out, first + i), width_, row_[0]);
+    const Lines outs = queries_from(first, problem_.out), grads = queries_from(first, grads_.out);
+    const float* stats = this->stats(first);
+    for (int64_t i = 0, width = width_; i < queries; ++i) {
+      const Line out = outs(i), grad = grads(i);
       Floats dot{};
-      for (int64_t j = 0; j < width_; j += kLanes)
-        dot = fma(load(row_[0] + j), load(grad_out_.rows[i] + j), dot);
-      delta_[i] = sum_lanes(dot);
-      largest_[i] = this->stats(first + i)[0];
-      inverse_total_[i] = this->stats(first + i)[1];
+      for (int64_t j = 0; j < width; j += kLanes) dot = fma(out(j), grad(j), dot);
+      delta_[i] = sum_lanes(dot), largest_[i] = stats[2 * i], inverse_total_[i] = stats[2 * i + 1];
     }
   }
 
@@ -251,19 +260,22 @@ class Backward : AttentionTiles<Format> {
                  delta = load(delta_ + lane);
     const DropoutMask dropout = dropout_;
     const Words rows = this->dropout_rows(first + lane);
-    const uint32_t* columns = this->dropout_keys_.data() + first_key;
-    this->for_each_weight(lane, keys, largest, [&](int64_t key, Floats weight) {
-      weight *= inverse;
-      const Floats kept =
-          dropout.active ? dropout.drop(weight * dropout.keep_scale, rows ^ columns[key]) : weight;
-      store(scores[key], kept);
-      store(grads[key], kept * load(grads[key]) - weight * delta);
+    const uint32_t* columns = this->dropout_keys_.data();
+    this->for_each_weight(lane, keys, largest, [&]<int kCount>(int64_t key, Floats(&found)[kCount]) {
+      VITFAST_EACH(i, kCount) {
+        const Floats weight = found[i] * inverse;
+        Floats kept = weight;
+        if (dropout.active)
+          kept = dropout.drop(weight * dropout.keep_scale, rows ^ columns[first_key + key + i]);
+        store(scores[key + i], kept);
+        store(grads[key + i], kept * load(grads[key + i]) - weight * delta);
+      }
     });
   }
 
   const AttentionGrads& grads_;
-  QueryBlock<Format> grad_out_;
-  Scratch grad_q_, grad_k_, grad_v_, grad_scores_, row_, k_words_, v_words_, tile_words_;
+  QueryBlock<kOperand> grad_out_;
+  Scratch grad_q_, grad_k_, grad_v_, grad_scores_, k_transposed_, v_, pairs_;
   float largest_[kQueryBlock], inverse_total_[kQueryBlock], delta_[kQueryBlock];
 };
 
@@ -287,8 +299,8 @@ void attend_share(const Attention& problem, std::span<const Head> heads, Dtype o
   if (count == 0) return;
   const int64_t splits = std::min(ceil_div(2 * share.count, count), ceil_div(most_queries, kQueryBlock));
   const Range own = share.of(total * splits);
-  with_format(operands, [&]<class Format> {
-    std::optional<Forward<Format>> tiled;
+  with_operand(operands, [&]<Dtype kOperand> {
+    std::optional<Forward<kOperand>> tiled;
     std::optional<FewQueries> few;
     for (int64_t task = 0, done = 0; task < count * splits; ++task) {
       const Head& head = heads[task / splits];
@@ -317,9 +329,10 @@ template <>
 void attention_forward<kIsa>(const Attention& problem, int threads) {
   const int64_t heads = head_count(problem), capacity = longest(problem, &Head::keys);
   if (heads == 0) return;
-  const int64_t splits = std::min(ceil_div(2 * threads, heads), ceil_div(longest(problem, &Head::queries), kQueryBlock));
-  with_format(problem.q.dtype, [&]<class Format> {
-    parallel_workers(threads, heads * splits, [&] { return Forward<Format>(problem, capacity, splits); });
+  const int64_t splits =
+      std::min(ceil_div(2 * threads, heads), ceil_div(longest(problem, &Head::queries), kQueryBlock));
+  with_operand(problem.q.dtype, [&]<Dtype kOperand> {
+    parallel_workers(threads, heads * splits, [&] { return Forward<kOperand>(problem, capacity, splits); });
   });
 }
 
@@ -328,11 +341,13 @@ void attention_backward<kIsa>(const Attention& problem, const AttentionGrads& gr
   const int64_t heads = head_count(problem), capacity = longest(problem, &Head::keys);
   if (heads == 0) return;
   const int64_t parts = parts_of_a_head(heads, longest(problem, &Head::queries), threads);
-  with_format(problem.q.dtype, [&]<class Format> {
+  with_operand(problem.q.dtype, [&]<Dtype kOperand> {
     parallel_workers(threads, heads * parts, [&] {
-      return [&, backward = Backward<Format>(problem, grads, capacity)](int64_t task, int64_t next) mutable {
-        backward.run(head_at(problem, task / parts), {task % parts, parts}, head_at(problem, parts == 1 ? next : -1));
-      };
+      return
+          [&, backward = Backward<kOperand>(problem, grads, capacity)](int64_t task, int64_t next) mutable {
+            backward.run(head_at(problem, task / parts), {task % parts, parts},
+                         head_at(problem, parts == 1 ? next : -1));
+          };
     });
   });
 }
@@ -345,9 +360,9 @@ void attention_bias_backward<kIsa>(const Attention& problem, View grad_out, View
   if (heads == 0) return;
   const int64_t parts = parts_of_a_head(heads, rows, threads), capacity = longest(problem, &Head::keys);
   const AttentionGrads grads{grad_out, {}, {}, {}};
-  with_format(problem.q.dtype, [&]<class Format> {
+  with_operand(problem.q.dtype, [&]<Dtype kOperand> {
     parallel_workers(threads, heads * parts, [&] {
-      return [&, backward = Backward<Format>(problem, grads, capacity)](int64_t task) mutable {
+      return [&, backward = Backward<kOperand>(problem, grads, capacity)](int64_t task) mutable {
         const Matrix sums{grad_bias.as<float>() + task / parts * rows * columns, columns};
         for (int64_t head = task / parts; head < head_count(problem); head += heads) {
           backward.add_to_bias(head_at(problem, head), {task % parts, parts}, sums);

@@ -16,8 +16,12 @@ class FewQueries {
   }
 
   FewQueries(const Attention& problem, int64_t capacity)
-      : problem_(problem), width_(problem.q.size[3]), band_(problem), rows_(1, 2 * round_up(capacity, kLanes)),
-        terms_(rows_[0]), weights_(terms_ + round_up(capacity, kLanes)) {}
+      : problem_(problem),
+        width_(problem.q.size[3]),
+        band_(problem),
+        rows_(1, 2 * round_up(capacity, kLanes)),
+        terms_(rows_[0]),
+        weights_(terms_ + round_up(capacity, kLanes)) {}
 
   void run(const Head& head) {
     const Head shared = key_head(problem_, head);

@@ -8,14 +8,15 @@
 
 #include <vector>
 
+#include "cpu/kernels/attention_operands.h"
 #include "cpu/kernels/attention_terms.h"
 #include "cpu/kernels/dropout.h"
-#include "cpu/product/product.h"
 
 namespace vitfast::VITFAST_ISA {
 
 constexpr int64_t kQueryBlock = 64, kKeyTile = 128;
-constexpr int64_t kKeyStep = 8;  // tiles start at a multiple of this
+
+enum class Into { overwrite, accumulate };
 
 inline int64_t head_count(const Attention& problem) {
   return (problem.q_offsets ? problem.q_offsets.size[0] - 1 : problem.q.size[0]) * problem.q.size[1];
@@ -39,81 +40,97 @@ inline int64_t longest(const Attention& problem, int64_t Head::* tokens) {
   return most;
 }
 
-// A block of query-side rows (Q or dO), as they lie and transposed to put queries across the lanes.
-template <class Format>
-struct QueryBlock {
+// A block of query-side rows (Q or dO) as words, transposed to put queries across the lanes.
+template <Dtype kOperand>
+class QueryBlock : Operands<kOperand> {
+ public:
   explicit QueryBlock(int64_t width)
-      : width(width),
-        rows(kQueryBlock, width),
-        words(word_scratch<Format>(kQueryBlock, width)),
-        transposed(round_up(width, kLanes), kQueryBlock) {}
+      : transposed(round_up(width, kLanes), kQueryBlock), width_(width), rows_(kQueryBlock, width) {}
 
-  void gather(const View& tensor, const Head& head, int64_t first, int64_t count) {
-    const int64_t padded = round_up(count, kLanes);
-    for (int64_t i = 0; i < count; ++i) read_padded(head.query_row(tensor, first + i), width, rows[i]);
-    fill(rows.from(count), padded - count, width);
-    transpose(Format::pair_columns(rows, padded, width, words), padded, word_count<Format>(width),
-              transposed);
+  void gather(Lines lines, int64_t count) {
+    this->along(lines, count, width_, rows_);
+    fill(rows_.from(count), round_up(count, kLanes) - count, width_);
+    transpose(rows_, count, this->words(width_), transposed);
   }
 
-  // Writes a result that was accumulated with queries across the lanes, through `rows`.
-  void scatter(Matrix result, const View& tensor, const Head& head, int64_t first, int64_t count) {
+  // The lines that were gathered last, for a sum over queries.
+  Matrix by_query(Lines lines, int64_t count) {
+    if (kOperand != Dtype::float32) this->across(lines, count, width_, rows_);
+    return rows_;
+  }
+
+  // Writes a result that was accumulated with queries across the lanes, times a factor for each query.
+  void scatter(Matrix result, const float* factors, Lines lines, int64_t count) {
+    const Matrix rows = rows_;
+    const int64_t width = width_;
     transpose(result, width, count, rows);
-    for (int64_t i = 0; i < count; ++i) write(rows[i], width, head.query_row(tensor, first + i));
+    for (int64_t query = 0; query < count; ++query) {
+      const Line line = lines(query);
+      const Floats factor = splat(factors[query]);
+      for (int64_t i = 0; i < width; i += kLanes) line.put(i, load(rows[query] + i) * factor);
+    }
   }
 
-  const int64_t width;
-  Scratch rows, words, transposed;
+  Matrix spare() const { return rows_; }
+
+  Scratch transposed;
+
+ private:
+  const int64_t width_;
+  Scratch rows_;
 };
 
-template <class Format>
-class AttentionTiles {
+template <Dtype kOperand>
+class AttentionTiles : protected Operands<kOperand> {
  protected:
+  // Tiles start at a multiple of this. In bf16 it is a whole turn of a matrix unit.
+  static constexpr int64_t kKeyStep = kOperand == Dtype::float32 ? 8 : 32;
+
   AttentionTiles(const Attention& problem, int64_t capacity)
       : problem_(problem),
         width_(problem.q.size[3]),
         dropout_(problem.dropout),
         band_(problem),
         q_(width_),
-        k_(capacity, width_),
-        v_(capacity, width_),
         scores_(kKeyTile, kQueryBlock),
         positions_(capacity),
-        dropout_keys_(capacity),
+        dropout_keys_(dropout_.active ? capacity : 0),
+        unit_(unit_for(kOperand)),
+        k_(capacity, round_up(width_, kLanes) / this->kPerWord),
         key_bias_(1, capacity + kLanes),
         spare_(has_rows(), capacity),
-        k_word_storage_(word_scratch<Format>(capacity, width_)),
         term_rows_(has_rows() ? kQueryBlock : 0, kKeyTile),
         term_tile_(has_rows() ? kKeyTile : 0, kQueryBlock) {}
 
-  // Copies the visible keys and values next to each other, and notes where each came from.
+  // Gives the visible keys their slots, and copies them next to each other.
   void gather_keys(const Head& head) {
     head_ = head;
-    const Head shared = key_head(problem_, head);
-    int64_t keys = head.queries ? band_.reach({0, head.queries}, head.keys).end : 0;
+    int64_t keys = head.queries ? band_.reach({0, head.queries}, head.keys).end : 0, slot = 0;
     float* bias = key_bias_[0];
+    int32_t* positions = positions_.data();
     if (mask_has_rows()) {
       find_seen_keys(keys);
     } else {
       read_mask(problem_, head, 0, {0, keys}, bias);
     }
     while (keys > 0 && bias[keys - 1] == -INFINITY) --keys;
-    visible_ = 0;
-    for (int64_t key = 0; key < keys; ++key) {
-      if (bias[key] != -INFINITY) {
-        read_padded(shared.key_row(problem_.k, key), width_, k_[visible_]);
-        read_padded(shared.key_row(problem_.v, key), width_, v_[visible_]);
-      } else if (has_rows()) {
-        fill(k_.from(visible_), 1, width_);
-        fill(v_.from(visible_), 1, width_);
-      } else {
-        continue;
-      }
-      bias[visible_] = bias[key];
-      dropout_keys_[visible_] = dropout_.column_key<uint32_t>(key);
-      positions_[visible_++] = key;
+    for (int64_t key = 0, keeps_hidden = has_rows(); key < keys; ++key) {
+      if (keeps_hidden || bias[key] != -INFINITY) bias[slot] = bias[key], positions[slot++] = key;
     }
-    k_words_ = Format::pair_columns(k_, visible_, width_, k_word_storage_);
+    visible_ = slot;
+    while (dropout_.active && slot--) dropout_keys_[slot] = dropout_.column_key<uint32_t>(positions[slot]);
+    this->along(by_slot(problem_.k), visible_, width_, k_);
+  }
+
+  auto by_slot(const View& tensor) const {
+    const Lines lines(tensor, key_head(problem_, head_).key_row(tensor, 0));
+    return [lines, bias = key_bias_[0], positions = positions_.data()](int64_t slot) {
+      return bias[slot] == -INFINITY ? Line{} : lines(positions[slot]);
+    };
+  }
+
+  Lines queries_from(int64_t first, const View& tensor) const {
+    return {tensor, head_.query_row(tensor, first)};
   }
 
   // Starts a new list of rows to prefetch: the next head's keys and values, and its first queries.
@@ -131,8 +148,19 @@ class AttentionTiles {
     prefetcher_.add(tensor, head_.query_row(tensor, first), std::min(kQueryBlock, head_.queries - first));
   }
 
-  void product(Broadcast a, Matrix b, Matrix c, int64_t rows, int64_t columns, int64_t depth, Into into) {
-    multiply<Format>(a, b, c, rows, columns, depth, into, &prefetcher_);
+  // C (rows x columns) = or += A (rows x depth) B (depth x columns). `depth` counts values, not words.
+  void product(Matrix a, Matrix b, Matrix c, int64_t rows, int64_t columns, int64_t depth, Into into) {
+    Block block{.a = a.data,
+                .a_row_stride = a.stride,
+                .b = b.data,
+                .b_step_stride = b.stride,
+                .b_group_stride = kGroup,
+                .c = c,
+                .rows = rows,
+                .columns = columns,
+                .steps = this->words(depth),
+                .accumulates = into == Into::accumulate};
+    unit_.multiply_any(block, &prefetcher_);
   }
 
   // For each tile of `slots` that the queries in `q_` can see, leaves Q . K in `scores_` and calls
@@ -150,7 +178,7 @@ class AttentionTiles {
     for (int64_t first_key = begin; first_key < end; first_key += tile) {
       const int64_t keys = std::min(tile, end - first_key);
       if (has_rows() && !gather_terms(first_query, queries, {first_key, first_key + keys})) continue;
-      product(k_words_.from(first_key), q_.transposed, scores_, keys, queries, width_, Into::overwrite);
+      product(k_.from(first_key), q_.transposed, scores_, keys, queries, width_, Into::overwrite);
       body(first_key, keys);
     }
   }
@@ -164,7 +192,7 @@ class AttentionTiles {
     const Ints query = lane_indices() + static_cast<int32_t>(first_query + lane);
     const Ints first = query - band_.behind, last = query + band_.ahead;
     const auto pass = [&](auto by_row, auto banded) {
-      Floats largest = hidden;
+      Floats largest = hidden, other = hidden;  // they take turns, since a maximum has a latency
 #pragma GCC unroll 4
       for (int64_t key = 0; key < keys; ++key) {
         const Floats bias = by_row ? load(terms[key] + lane) : splat(key_bias[key]);
@@ -172,29 +200,31 @@ class AttentionTiles {
         if (by_row) score = bias == hidden ? hidden : score;
         if (banded) score = positions[key] < first || positions[key] > last ? hidden : score;
         store(scores[key], score);
-        largest = max(score, largest);
+        other = std::exchange(largest, max(score, other));
       }
-      return largest;
+      return max(largest, other);
     };
     const bool banded = positions[0] < first[kLanes - 1] || positions[keys - 1] > last[0];
     if (has_rows() || banded) return pass(has_rows(), banded);
     return pass(std::false_type{}, std::false_type{});
   }
 
-  // Calls `body(key, e^(score - shift))` down one vector of queries' column of `scores_`.
+  // Calls `body(key, weights)` down one vector of queries' column of `scores_`. The weights are e^(score -
+  // shift), in an array for a few keys from `key` on. Only the last key of all may come alone.
   template <class Body>
   VITFAST_INLINE void for_each_weight(int64_t lane, int64_t keys, Floats shift, Body&& body) {
     const Matrix scores = scores_.from(0, lane);
     int64_t key = 0;
-    const auto in_groups_of = [&]<int kGroup>() __attribute__((always_inline)) {
-      for (; key + kGroup <= keys; key += kGroup) {
-        Floats weights[kGroup];
-        for (int i = 0; i < kGroup; ++i) weights[i] = load(scores[key + i]) - shift;
+    const auto in_groups_of = [&]<int kCount>() __attribute__((always_inline)) {
+      for (; key + kCount <= keys; key += kCount) {
+        Floats weights[kCount];
+        VITFAST_EACH(i, kCount) weights[i] = load(scores[key + i]) - shift;
         exp_nonpositive(weights);
-        for (int i = 0; i < kGroup; ++i) body(key + i, weights[i]);
+        body(key, weights);
       }
     };
     in_groups_of.template operator()<4>();
+    in_groups_of.template operator()<2>();
     in_groups_of.template operator()<1>();
   }
 
@@ -213,8 +243,8 @@ class AttentionTiles {
   const Band band_;
   Head head_{};
   int64_t visible_ = 0;
-  QueryBlock<Format> q_;
-  Scratch k_, v_, scores_;
+  QueryBlock<kOperand> q_;
+  Scratch scores_;
   std::vector<int32_t> positions_;
   std::vector<uint32_t> dropout_keys_;
 
@@ -236,7 +266,8 @@ class AttentionTiles {
       unseen = reach.begin;
       for (int64_t i = 0; i < reach.size(); i += kLanes) {
         const Ints reached = lane_indices() < static_cast<int32_t>(reach.size() - i);
-        const Floats updated = reached && load(row + i) != -INFINITY ? Floats{} : load(seen + reach.begin + i);
+        const Floats updated =
+            reached && load(row + i) != -INFINITY ? Floats{} : load(seen + reach.begin + i);
         store(seen + reach.begin + i, updated);
         unseen |= lane_bits(reached && updated != 0);
       }
@@ -255,7 +286,8 @@ class AttentionTiles {
       }
       if (problem_.bias) add_bias(problem_, head_, first_query + i, keys, spare_[0], row);
       for (int64_t key = 0; key < keys.size(); key += kLanes) {
-        any_visible |= load(row + key) != -INFINITY && lane_indices() < static_cast<int32_t>(keys.size() - key);
+        any_visible |=
+            load(row + key) != -INFINITY && lane_indices() < static_cast<int32_t>(keys.size() - key);
       }
     }
     if (!lane_bits(any_visible)) return false;
@@ -264,8 +296,8 @@ class AttentionTiles {
     return true;
   }
 
-  Scratch key_bias_, spare_, k_word_storage_, term_rows_, term_tile_;
-  Matrix k_words_{};
+  const Unit& unit_;
+  Scratch k_, key_bias_, spare_, term_rows_, term_tile_;
   Prefetcher prefetcher_;
 };
 

@@ -116,43 +116,17 @@ void multiply_tile(Block& tile) {
   tile.ahead = ahead;
 }
 
-// Up to 2 * kSide rows of an A that lies transposed, a square at a time.
-inline void transpose_rows(const Block& tile, Matrix to) {
-  for (int64_t step = 0; step < tile.steps; step += kLanes) {
-    for (int64_t row = 0; row < tile.rows; row += kLanes) {
-      Matrix square{const_cast<float*>(tile.a) + step * tile.a_step_stride + row, tile.a_step_stride};
-      alignas(64) float spare[kLanes * kLanes];
-      const int64_t steps = std::min<int64_t>(kLanes, tile.steps - step),
-                    rows = std::min<int64_t>(kLanes, tile.rows - row);
-      if (steps < kLanes || rows < kLanes) {
-        for (int64_t i = 0; i < steps; ++i) std::copy_n(square[i], rows, spare + i * kLanes);
-        square = {spare, kLanes};
-      }
-      transpose(square, kLanes, kLanes, to.from(row, step));
-    }
-  }
-}
-
+// Down the columns, so that the registers change their shape as seldom as can be.
 inline void multiply_any(Block& block, Prefetcher* prefetcher) {
-  constexpr int64_t kSteps = 128;
-  alignas(64) float transposed[2 * kSide * (kSteps + kSide)];
   const int64_t columns = round_up(block.columns, kLanes);
   Block tile = block;
-  for (int64_t row = 0; row < block.rows; row += 2 * kSide) {
-    for (int64_t step = 0; step < std::max<int64_t>(block.steps, 1); step += kSteps) {
-      tile.a = block.a + row * block.a_row_stride + step * block.a_step_stride;
-      tile.rows = std::min(2 * kSide, block.rows - row), tile.steps = std::min(kSteps, block.steps - step);
-      tile.accumulates = block.accumulates || step > 0;
-      if (block.a_step_stride != 1) {
-        transpose_rows(tile, {transposed, kSteps + kSide});
-        tile.a = transposed, tile.a_row_stride = kSteps + kSide;
-      }
-      for (int64_t column = 0; column < columns; column += 2 * kSide) {
-        tile.b = block.b + step * block.b_step_stride + column;
-        tile.c = block.c.from(row, column), tile.columns = std::min(2 * kSide, columns - column);
-        if (prefetcher) prefetcher->advance(ceil_div(tile.rows * tile.columns, 64));
-        multiply_tile<Dtype::bfloat16>(tile);
-      }
+  for (int64_t column = 0; column < columns; column += 2 * kSide) {
+    tile.b = block.b + column, tile.columns = std::min(2 * kSide, columns - column);
+    for (int64_t row = 0; row < block.rows; row += 2 * kSide) {
+      tile.a = block.a + row * block.a_row_stride, tile.rows = std::min(2 * kSide, block.rows - row);
+      tile.c = block.c.from(row, column);
+      prefetcher->advance(ceil_div(tile.rows * tile.columns, 64));
+      multiply_tile<Dtype::bfloat16>(tile);
     }
   }
   release();

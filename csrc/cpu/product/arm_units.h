@@ -58,8 +58,8 @@ struct SquareTile {
       next.advance(1);
       const auto words = [&](int row) {
         row = std::min(row, kRows - 1);
-        if (kPacked && is_whole) return load<uint32x2_t>(at.input(row));
-        return uint32x2_t{load<uint32_t>(at.input(row)), is_whole ? load<uint32_t>(next.input(row)) : 0};
+        if (is_whole) return load<uint32x2_t>(at.input(row));
+        return uint32x2_t{load<uint32_t>(at.input(row)), 0};
       };
       Words inputs[kPairs];
       VITFAST_EACH(pair, kPairs) inputs[pair] = vcombine_u32(words(2 * pair), words(2 * pair + 1));

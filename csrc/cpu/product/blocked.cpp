@@ -253,7 +253,7 @@ class Product {
   const int64_t features_, depth_, block_depth_;
   Layout x_layout_, weight_layout_;
   Epilogue epilogue_;
-  Block tile_{.a_step_stride = 1, .b_step_stride = kGroup};
+  Block tile_{.b_step_stride = kGroup};
   Lookahead x_ahead_;
   Range rows_{};  // of the panel
   bool copies_x_ = false;

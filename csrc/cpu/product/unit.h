@@ -13,7 +13,7 @@ namespace vitfast::VITFAST_ISA {
 // C (rows x columns) = or += A (rows x steps) B (steps x columns). B's columns lie in groups of kGroup.
 struct Block {
   const float* a;
-  int64_t a_row_stride, a_step_stride;
+  int64_t a_row_stride;
   const float* b;
   int64_t b_step_stride, b_group_stride;
   Matrix c;  // float32, or int32 for int8
@@ -31,9 +31,9 @@ struct Unit {
   int64_t columns, steps;  // of the block of B that stays in L1 while tiles pass it
   int64_t turn;            // words of B that a tile reads between two calls of `ahead.advance`
 
-  // One tile: whole groups of columns, in each of which the steps follow one another, as those of A do.
+  // One tile: whole groups of columns, in each of which the steps follow one another.
   void (*multiply_tile)(Block&);
-  // Any number of rows and of vectors of columns, with any strides. Only float32 and bf16 inputs have it.
+  // Any number of rows and of vectors of columns, of a B that is row-major. It is for float32 and bf16.
   void (*multiply_any)(Block&, Prefetcher*) = nullptr;
   // Ends a run of tiles, if the unit keeps any state.
   void (*release)() = nullptr;

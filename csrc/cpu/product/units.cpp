@@ -60,7 +60,6 @@ const Unit& int8_vectors([[maybe_unused]] bool is_paired) {
     for (int64_t row = 0; row < kRows; row += unit.rows) {
       Block tile{a[row],
                  kDepth,
-                 1,
                  b[0],
                  kGroup,
                  kDepth * kGroup,

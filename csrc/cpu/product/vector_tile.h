@@ -18,17 +18,16 @@ constexpr int kTileVectors = kIsa == Isa::avx512 ? 3 : kGroupVectors;
 constexpr int kTileRows = kTileSums / kTileVectors;
 constexpr int kTurnSteps = 4;
 
-// Where the operands of one tile start. In a packed block, the strides between steps are constants.
+// Where the operands of one tile start. In a packed block, the stride between steps of B is a constant.
 template <bool kPacked>
 struct Cursor {
   const float *a, *b;
-  int64_t a_row, a_step, b_step, b_group;
+  int64_t a_row, b_step, b_group;
 
   VITFAST_INLINE Cursor(const Block& block, int64_t row, int64_t column)
       : a(block.a + row * block.a_row_stride),
         b(block.b + column / kGroup * block.b_group_stride + column % kGroup),
         a_row(block.a_row_stride),
-        a_step(block.a_step_stride),
         b_step(block.b_step_stride),
         b_group(block.b_group_stride) {}
 
@@ -37,7 +36,7 @@ struct Cursor {
     if constexpr (!kPacked) return load<Words>(b + vector * kLanes);
     return load<Words>(b + vector / kGroupVectors * b_group + vector % kGroupVectors * kLanes);
   }
-  VITFAST_INLINE void advance(int words) { a += kPacked ? words : a_step, b += kPacked ? kGroup : b_step; }
+  VITFAST_INLINE void advance(int words) { a += words, b += kPacked ? kGroup : b_step; }
 };
 
 template <class Sums, int kRows, int kVectors>
@@ -109,7 +108,7 @@ template <class Tile, int kVectors, int kRows = std::min(kTileSums / kVectors, k
 __attribute__((noinline)) void multiply_down(Block& block, int64_t row, int64_t column,
                                              Prefetcher* prefetcher) {
   for (; row + kRows <= block.rows; row += kRows) {
-    if (prefetcher) prefetcher->advance(ceil_div(kRows * kVectors * kLanes, 64));
+    prefetcher->advance(ceil_div(kRows * kVectors * kLanes, 64));
     Tile::template multiply<kRows, kVectors, false>(block, row, column);
   }
   if constexpr (kRows > 1) {
