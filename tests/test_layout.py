@@ -7,6 +7,7 @@ LAYERS = [
     ["io"],
     ["nn"],
     ["_families"],
+    ["_old_files"],
     ["training"],
     ["labelling"],
     ["vit", "bert", "vit_bert", "oscar", "vinvl"],

@@ -1,6 +1,6 @@
 """Fused kernels and drop-in models for short-sequence vision and vision-language encoders."""
 
-from vitfast import _old_pickles, ops
+from vitfast import _old_files, ops
 from vitfast._attention_interface import register_attention
 from vitfast._fuse import freeze, fuse
 from vitfast.nn import explain, unfreeze

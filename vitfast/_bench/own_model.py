@@ -63,10 +63,9 @@ def _our_ways(original: Answers, setting: Setting) -> dict[str, Answers]:
     size = sum(weight.nbytes for weight in original.parameters())
     check_memory("a copy of the model for each way to run it", (len(options) + 2) * size, "the model's size")
     ways = {name: copy.deepcopy(original) for name in ("fused", *options)}
-    for name, way in ways.items():
-        vitfast.fuse(way.model, skip_padding=True)
-        if name in options:
-            vitfast.freeze(way.model, **options[name])
+    vitfast.fuse(ways["fused"].model, skip_padding=True)
+    for name, own in options.items():
+        vitfast.freeze(ways[name].model, skip_padding=True, **own)
     return ways
 
 

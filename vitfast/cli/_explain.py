@@ -21,6 +21,4 @@ def run(args: argparse.Namespace) -> None:
     precision = precision_from(args)
     with quiet():
         model = load_model(args.model, args.dtype).to(args.device)
-    if args.skip_padding:
-        vitfast.fuse(model, skip_padding=True)
-    print(vitfast.explain(vitfast.freeze(model, precision=precision)))
+    print(vitfast.explain(vitfast.freeze(model, precision=precision, skip_padding=args.skip_padding)))

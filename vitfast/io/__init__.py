@@ -42,12 +42,6 @@ from vitfast.io._text import (
     write_json,
 )
 from vitfast.io._tsv import TsvFile, tsv_line, write_tsv
-from vitfast.io._versions import (
-    DETECTOR_DEFAULTS,
-    FIRST_DETECTOR_DEFAULTS,
-    current_recipe,
-    current_training_state,
-)
 from vitfast.io._writing import MODEL_FILES, STAGE_PREFIX, check_vacant, result_file, staged_folder
 
 __all__: list[str] = []

@@ -25,7 +25,7 @@ from vitfast.nn import (
     project,
 )
 from vitfast.ops import may_read_values
-from vitfast.oscar._config import required
+from vitfast.oscar._config import BertConfig, required
 from vitfast.oscar._pretrained import Pretrained
 
 _LAYER_FIELDS = (
@@ -39,7 +39,7 @@ _LAYER_FIELDS = (
 )
 
 
-def layer_config(config: Any) -> Any:
+def layer_config(config: BertConfig) -> transformers.BertConfig:
     """What transformers' modules, which hold the layers' weights, need to know."""
     fields = {name: getattr(config, name) for name in _LAYER_FIELDS}
     fields["layer_norm_eps"] = float(config.layer_norm_eps)
@@ -59,7 +59,7 @@ def check_width(width: int, expected: int, source: object) -> None:
 
 
 class TextEmbeddings(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: BertConfig) -> None:
         super().__init__()
         self.word_embeddings = nn.Embedding(config.vocab_size, config.hidden_size, padding_idx=0)
         self.position_embeddings = nn.Embedding(config.max_position_embeddings, config.hidden_size)
@@ -81,7 +81,7 @@ class TextEmbeddings(nn.Module):
 class Layers(nn.Module):
     _adapter = bert_adapter(modeling_bert, "Bert")._replace(layers="layer", outer_classes={}, embeddings=None)
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: transformers.BertConfig) -> None:
         super().__init__()
         self.layer = nn.ModuleList(BertLayer(config) for _ in range(config.num_hidden_layers))
 
@@ -98,7 +98,7 @@ class BertImgModel(Pretrained):
 
     _skip_padding = False  # set by `freeze`
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: BertConfig) -> None:
         super().__init__(config)
         self.img_feature_type = getattr(config, "img_feature_type", "faster_r-cnn")
         if self.img_feature_type in ("dis_code", "dis_code_t", "dis_code_scale"):

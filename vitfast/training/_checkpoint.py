@@ -14,7 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from vitfast.io import STAGE_PREFIX, current_recipe, staged_folder
+from vitfast._old_files import current_recipe
+from vitfast.io import STAGE_PREFIX, staged_folder
 from vitfast.training._recipe import Recipe
 
 FORMAT, VERSION = "vitfast-training-state", 1

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitfast.io import check_vacant, current_training_state, staged_folder, write_json
+from vitfast._old_files import current_training_state
+from vitfast.io import check_vacant, staged_folder, write_json
 from vitfast.training._checkpoint import checkpoints, load_checkpoint, remove_unfinished, save_checkpoint
 from vitfast.training._folder import METRICS_NAME, claimed, record_launch
 from vitfast.training._log import Log

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vitfast.io import DETECTOR_DEFAULTS, FIRST_DETECTOR_DEFAULTS
+from vitfast._old_files import DETECTOR_DEFAULTS, FIRST_DETECTOR_DEFAULTS
 from vitfast.training import Settings, fingerprint
 from vitfast.vinvl._checkpoints import LabelMap
 from vitfast.vinvl._config import Config, load_config, make_config

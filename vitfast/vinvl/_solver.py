@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from vitfast.io import BATCH, COUNT, FIRST_DETECTOR_DEFAULTS, SHARE, Range, check_limits, limits_of
+from vitfast._old_files import FIRST_DETECTOR_DEFAULTS
+from vitfast.io import BATCH, COUNT, SHARE, Range, check_limits, limits_of
 from vitfast.training import Run, Settings
 from vitfast.vinvl._config import Config, make_config
 

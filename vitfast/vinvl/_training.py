@@ -9,7 +9,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vitfast.io import DETECTOR_DEFAULTS, check_memory
+from vitfast._old_files import DETECTOR_DEFAULTS
+from vitfast.io import check_memory
 from vitfast.training import Run, Sample, Settings, Task
 from vitfast.vinvl._boxes import BoxList
 from vitfast.vinvl._coco import open_annotated

@@ -1,4 +1,4 @@
-"""All that exists only to open what earlier releases stored. Each function brings a value to today's form."""
+"""Training checkpoints of earlier releases. Each function brings a value to today's form."""
 
 from typing import Any
 
