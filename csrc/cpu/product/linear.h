@@ -46,7 +46,7 @@ struct Weight {
   Source values;
   View scales;             // int8: float32, one for each column of each group
   View offsets;            // int8: int32, what an offset of 128 on the inputs adds to each column's sum
-  bool is_paired = false;  // int8: the sizes of two neighbouring values sum to 128 or less
+  bool is_paired = false;  // int8: two neighbouring values sum to no more than 128 in size
 
   bool is_packed() const { return values.dims == 4; }
   bool is_int8() const { return values.dtype == Dtype::uint8; }

@@ -81,7 +81,8 @@ struct WidenedInt8Dot : VnniDot {
   static VITFAST_INLINE Sums add(Sums sums, Floats x, Floats w) { return add_at_once(sums, dot_int16(x, w)); }
 };
 
-// `vpmaddubsw` sums two products in 16 bits, which is exact if the two weights' sizes sum to 128 or less.
+// `vpmaddubsw` sums two products in 16 bits, which is exact if the two weights sum to no more than 128 in
+// size.
 struct PairedInt8Dot : VnniDot {
   static VITFAST_INLINE Sums add(Sums sums, Floats x, Floats w) {
 #if defined(VITFAST_AVX512)

@@ -47,13 +47,14 @@ def quantize(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def quantize_weights(rows: Tensor, paired: bool) -> tuple[Tensor, Tensor]:
     """Rows of whole runs as whole numbers from -127 to 127, and the scale of each one's products.
 
-    If they are `paired`, the sizes of two neighbours sum to 128 or less. That costs half a bit, and lets
+    If they are `paired`, two neighbours also sum to no more than 128 in size. That costs half a bit, and lets
     `vpmaddubsw` multiply them by any bytes without saturating.
     """
     with torch.autocast("cpu", enabled=False):
         rotated = (rows.float().reshape(-1, ROTATION) @ _hadamard()).view(rows.shape)
-    sizes = rotated.abs()
-    largest = (sizes[:, ::2] + sizes[:, 1::2] if paired else sizes).amax(1).clamp_(min=_SMALLEST)
+    largest = rotated.abs().amax(1).clamp_(min=_SMALLEST)
+    if paired:
+        largest = largest.maximum((rotated[:, ::2] + rotated[:, 1::2]).abs_().amax(1))
     return rotated.mul_(127 / largest[:, None]).round_(), largest / (127 * ROTATION)
 
 
