@@ -21,6 +21,7 @@ enum Feature : uint32_t {
 
 inline Isa active_isa = Isa::plain;
 inline uint32_t active_features = 0;
+inline bool prefetches_to_l1 = false;
 
 inline bool uses(Feature feature) { return active_features & feature; }
 

@@ -45,6 +45,7 @@ const char* why_amx_cannot_run(bool is_permitted) {
 // The arguments are for an emulator, which can change neither CPUID nor the system's answer.
 void examine_processor(bool has_amx, bool is_permitted) {
   processor = this_processor();
+  prefetches_to_l1 = processor.prefetches_to_l1;
   if (has_amx) processor.features |= kAmx;
   amx_problem = processor.features & kAmx ? why_amx_cannot_run(is_permitted) : nullptr;
   if (amx_problem) processor.features &= ~kAmx;

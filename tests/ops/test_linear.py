@@ -1,6 +1,7 @@
 """The dense product: plain and packed weights, at each instruction set."""
 
 import math
+import pickle
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from tests.support import amx
 from tests.support.targets import CPU_TARGETS, DTYPES
 from vitfast import _C, ops
 from vitfast.ops._accuracy import check_against_reference
-from vitfast.ops._linear import table
+from vitfast.ops._linear import int8, table
 from vitfast.ops._linear.reference import ACTIVATIONS
 
 each_precision = pytest.mark.parametrize("precision", ops.PRECISIONS)
@@ -149,6 +150,16 @@ def test_int8_has_the_references_bits_even_at_the_largest_sums(cpu, features, pa
     assert expected[0, :2].tolist() == pytest.approx([64, -64], rel=0.01 if paired else None)
 
 
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_no_bytes_can_saturate_a_pair_of_int8_weights(scale):
+    halves = torch.tensor([[63.5, 63.5], [-63.5, -63.5], [127, -127], [126.5, 0.5], [127, 127]]).repeat(1, 32)
+    weights = torch.cat([torch.randn(2000, 64), torch.randn(2000, 64).sign(), int8.rotate(halves)])
+    pairs = int8.quantize_weights(scale * weights, paired=True)[0].view(-1, 2)
+    assert pairs.abs().max() == 127
+    extremes = pairs @ torch.tensor([[255.0, 255, 0], [255, 0, 255]])  # a linear form's lie at the corners
+    assert extremes.abs().max() <= 2**15 - 1
+
+
 def test_a_huge_value_leaves_the_rest_of_its_int8_row_precise(cpu):
     x, weight = torch.randn(9, 1152), torch.randn(96, 1152)
     x[4, 600], weight[:, 576:608] = 7000, 0  # the whole run, whose weights' own rounding would hide the rest
@@ -172,6 +183,8 @@ def test_a_packed_weight_is_a_copy_of_the_least_size(precision, share):
     before = ops.linear(x, packed)
     weight.zero_()
     assert torch.equal(ops.linear(x, packed), before)
+    assert torch.equal(ops.linear(x, pickle.loads(stored := pickle.dumps(packed))), before)
+    assert len(stored) < 1.01 * packed.nbytes
     assert packed.nbytes == pytest.approx(share * weight.nbytes, rel=0.01)
 
 

@@ -31,7 +31,7 @@ constexpr int64_t kRowsWorthWidening = 64;
 // Each thread keeps one, whose size does not depend on the problems that it has served.
 struct Workspace {
   Scratch sums{1, kFarSums}, x{kMostPanelRows, kMostBlockSteps},
-      weights{1, kMostBlockSteps*kMostBlockColumns};
+      weights{1, kMostBlockSteps * kMostBlockColumns};
 };
 
 // As many as keep a block of x in under half of L2.
@@ -129,6 +129,7 @@ class Product {
           } else {
             tile_.ahead = after ? first_lookahead(*after, after_column, turns) : Lookahead{};
           }
+          tile_.ahead.prefer_l1();
           // With one block there is nothing to keep, and every strip has the same sums.
           float* sums = workspace_.sums[0] + (depth.size() < depth_ ? (strip - panel.begin) * strip_sums : 0);
           multiply_block(x, columns(strip), depth, sums);

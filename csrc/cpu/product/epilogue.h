@@ -15,6 +15,13 @@ class Epilogue {
   void start_strip(int64_t column, int64_t columns) {
     column_ = column, columns_ = columns, width_ = round_up(columns, kGroup);
     rounds_out_ = lies_whole(problem_.out, Dtype::bfloat16);
+    touched_count_ = 0;
+    for (const View* tensor : {&problem_.residual, &problem_.out, &problem_.slope}) {
+      if (!*tensor || tensor->stride[1] != 1) continue;
+      const int64_t item = item_size(tensor->dtype);
+      touched_[touched_count_++] = {tensor->data + column * item, tensor->stride[0] * item,
+                                    columns * item / 2 - 1};
+    }
     if (problem_.bias) copy_in(problem_.bias.row(), bias_);
     for (int64_t i = 0; problem_.weight.is_int8() && i < width_; i += kGroup) {
       __builtin_prefetch(problem_.weight.scales.as<float>() + column_ + i);
@@ -23,12 +30,10 @@ class Epilogue {
   }
 
   void prefetch(int64_t row, int64_t rows) const {
-    for (const View* tensor : {&problem_.residual, &problem_.out, &problem_.slope}) {
-      if (!*tensor || tensor->stride[1] != 1) continue;
-      const int64_t item = item_size(tensor->dtype);
-      const char* line = tensor->row(row).from(column_).data;
-      for (int64_t i = 0; i < rows; ++i, line += tensor->stride[0] * item) {
-        for (int64_t byte = 0; byte < columns_ * item; byte += 64) __builtin_prefetch(line + byte, 0, 2);
+    for (const Lines& tensor : std::span(touched_, touched_count_)) {
+      const char* line = tensor.first + row * tensor.stride;
+      for (int64_t i = 0; i < rows; ++i, line += tensor.stride) {
+        VITFAST_EACH(third, 3) __builtin_prefetch(line + third * tensor.half, 0, 2);
       }
     }
   }
@@ -63,6 +68,12 @@ class Epilogue {
  private:
   static constexpr int kChains = 6;  // vectors that are activated together
   static constexpr int64_t kTile = kMostTileRows * kMostBlockColumns;
+
+  // The strip of a tensor, in bytes. Its start, its middle and its end are all the cache lines of a row.
+  struct Lines {
+    const char* first;
+    int64_t stride, half;
+  };
 
   struct Pass {
     const float* sums;
@@ -165,6 +176,8 @@ class Epilogue {
 
   const Linear& problem_;
   int64_t column_ = 0, columns_ = 0, width_ = 0;
+  Lines touched_[3];
+  int touched_count_ = 0;
   bool rounds_out_ = false;  // to bf16, straight from the registers
   alignas(64) float bias_[kMostBlockColumns] = {};
   alignas(64) float values_[kTile], slopes_[kTile], spare_[2][kTile];

@@ -70,15 +70,15 @@ inline void quantize_row(const float* values, int64_t width, float* spare, float
   const auto store_bytes = [](float* to, int64_t i, Floats levels) {
     store(reinterpret_cast<uint8_t*>(to) + i, low_bytes((Words)(levels + kRounder)));
   };
-  Floats small{};
+  Ints small{};
 #pragma GCC unroll 4
   for (int64_t i = 0; i < padded; i += kLanes) {
     const Floats levels = load(spare + i) * factor;
     store_bytes(words, i, levels);
-    small += abs(levels) < kCoarse ? splat(1) : Floats{};
+    small = abs(levels) < kCoarse ? small + 1 : small;
   }
   row.scale() = size / 127;
-  row.is_coarse() = 2 * sum_lanes(small) > padded && size > kSmallest;
+  row.is_coarse() = 2 * sum_lanes(__builtin_convertvector(small, Floats)) > padded && size > kSmallest;
   for (int64_t i = 0; row.is_coarse() && i < padded; i += kLanes) {
     const Floats levels = load(spare + i) * factor;
     store_bytes(row.remainders(), i, (levels - (levels + kRounder - kRounder)) * (1 << kRemainderBits));

@@ -41,10 +41,14 @@ struct Cursor {
 
 template <class Sums, int kRows, int kVectors>
 VITFAST_INLINE void store_sums(Sums (&sums)[kRows][kVectors], Matrix c, bool accumulates) {
-  if (accumulates) {
-    VITFAST_EACH(row, kRows) { VITFAST_EACH(i, kVectors) sums[row][i] += load<Sums>(c[row] + i * kLanes); }
+  VITFAST_EACH(row, kRows) {
+    asm("" : "+r"(c.data));  // or GCC works out every address beforehand, and spills them
+    if (accumulates) {
+      VITFAST_EACH(i, kVectors) sums[row][i] += load<Sums>(c.data + i * kLanes);
+    }
+    VITFAST_EACH(i, kVectors) store(c.data + i * kLanes, sums[row][i]);
+    c.data += c.stride;
   }
-  VITFAST_EACH(row, kRows) { VITFAST_EACH(i, kVectors) store(c[row] + i * kLanes, sums[row][i]); }
 }
 
 template <class Dot>
@@ -67,12 +71,11 @@ struct VectorTile {
     };
     int64_t left = block.steps;
     if constexpr (kPacked) {
-      Lookahead ahead = block.ahead;
       for (; left >= kTurnSteps; left -= kTurnSteps) {
-        ahead.advance();
+        block.ahead.advance();
         VITFAST_EACH(i, kTurnSteps) step();
+        asm("" : "+m"(block.ahead));  // it stays in memory, since the rows' addresses need the registers
       }
-      block.ahead = ahead;
 #pragma GCC unroll 1
       for (; left > 0; --left) step();
     } else {
@@ -98,8 +101,7 @@ template <class Tile>
 void multiply_tile(Block& block) {
   static constexpr auto kByRows = []<int... index>(std::integer_sequence<int, index...>) {
     return std::array{multiply_rows<Tile, index + 1>...};
-  }
-  (std::make_integer_sequence<int, kTileRows>{});
+  }(std::make_integer_sequence<int, kTileRows>{});
   kByRows[block.rows - 1](block);
 }
 
@@ -159,7 +161,15 @@ struct Float32Dot {
   }
 #else
   static VITFAST_INLINE Floats input(const float* words, int) { return splat(*words); }
-  static VITFAST_INLINE Sums add(Sums sums, Floats x, Floats w) { return fma(x, w, sums); }
+  static VITFAST_INLINE Sums add(Sums sums, Floats x, Floats w) {
+#if defined(VITFAST_AVX512) || defined(VITFAST_AVX2)
+    // Given the choice of three forms, GCC moves the sums about and spills them.
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(x), "v"(w));
+    return sums;
+#else
+    return fma(x, w, sums);
+#endif
+  }
 #endif
 };
 

@@ -24,13 +24,26 @@ class Lookahead {
   VITFAST_INLINE void advance() {
     if (lines_ <= 0) return;
     lines_ -= pace_;
-    for (int64_t i = 0; i < pace_; ++i) {
-      __builtin_prefetch(row_ + offset_, 0, 2);
-      if ((offset_ += 64) >= row_bytes_) offset_ = 0, row_ += stride_;
-    }
+    to_l1_ ? fetch<3>() : fetch<2>();
   }
 
+  // For a block that L1 has room for. Otherwise rows go to L2.
+  void prefer_l1() { to_l1_ = prefetches_to_l1; }
+
  private:
+  template <int kLocality>
+  VITFAST_INLINE void fetch() {
+    int64_t offset = offset_, left = pace_;
+    do {
+      __builtin_prefetch(row_ + offset, 0, kLocality);
+      if ((offset += 64) >= row_bytes_) [[unlikely]] {
+        offset = 0, row_ += stride_;
+      }
+    } while (--left);
+    offset_ = offset;
+  }
+
+  bool to_l1_ = false;
   const char* row_ = nullptr;
   int64_t stride_ = 0, row_bytes_ = 0, lines_ = 0, pace_ = 0, offset_ = 0;
 };
