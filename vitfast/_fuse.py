@@ -146,7 +146,8 @@ def _variant(module: nn.Module, kind: Any) -> str | None:
     """What the model has that no declaration has a word for. Hooks and patches come and go, and only warn."""
     if type(module) is not kind._original and not isinstance(module, kind):
         return f"is a subclass of {kind._original.__name__}"
-    if getattr(getattr(module, "config", None), "is_decoder", False):
+    config = getattr(module, "config", None)
+    if getattr(config, "is_decoder", False) and getattr(kind, "_heeds_is_decoder", True):
         return "is a decoder (is_decoder)"
     refusals = (
         []

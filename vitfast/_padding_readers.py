@@ -13,7 +13,7 @@ _BLIND_TO_PADDING = {
 
 def padding_readers(model: nn.Module) -> dict[nn.Module, str]:
     """Each module in a pipeline that may read padding, with the reason."""
-    readers = {}
+    readers: dict[nn.Module, str] = {}
     for pipeline in model.modules():
         is_pipeline = any(kind.__module__.startswith(_LIBRARY) for kind in type(pipeline).__mro__)
         if is_pipeline and (reason := _reason(pipeline)):

@@ -20,9 +20,7 @@ def probabilities(path, classes):
         return torch.tensor([[float(row[f"p({name})"]) for name in classes] for row in csv.DictReader(file)])
 
 
-@pytest.mark.parametrize(
-    "family", [family for family in TEXT_FAMILIES if "image_size" not in FAMILIES[family][1]]
-)
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_text(family, run, tmp_path):
     (model := build(family, pad_token_id=0)).save_pretrained(tmp_path / "base")
     tokenizer().save_pretrained(tmp_path / "base")

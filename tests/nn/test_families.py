@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -21,15 +23,21 @@ def pair(family, head="Model", device="cpu", **changes):
     return vitfast.fuse(copy.deepcopy(original)), original, inputs
 
 
-def assert_same(found, expected):
+def tensors_of(output):
+    for leaf in tree_leaves(output):
+        is_cache = isinstance(leaf, transformers.Cache)
+        yield from [x for layer in leaf.layers for x in (layer.keys, layer.values)] if is_cache else [leaf]
+
+
+def assert_same(found, expected, tolerance=2e-5):
     assert type(found) is type(expected)
-    for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
-        assert ours is theirs is None or assert_close(ours, theirs) is None
+    for ours, theirs in zip(tensors_of(found), tensors_of(expected), strict=True):
+        assert ours is theirs is None or assert_close(ours, theirs, tolerance) is None
 
 
 def gradients(model, inputs):
     torch.manual_seed(0)
-    outputs = [output for output in tree_leaves(model(**inputs)) if output is not None]
+    outputs = [output for output in tensors_of(model(**inputs)) if output is not None]
     loss = sum((output * torch.randn(output.shape, device=output.device)).mean() for output in outputs)
     return torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
 
@@ -63,6 +71,108 @@ def test_frozen(family):
         assert {route.partition(": ")[2] for route in routes} == {"one native call, in the weights' dtype"}
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 0.03), ("int8", 0.08)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_narrow_precisions_come_close(family, precision, tolerance):
+    ours, original, inputs = pair(family)
+    found, expected = vitfast.freeze(ours, precision=precision)(**inputs), original(**inputs)
+    assert_same(found, expected, tolerance)
+    assert not torch.equal(found[0], vitfast.freeze(ours)(**inputs)[0])
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 10}
+OPTIONS = {  # those that change a family's arithmetic
+    "bert": [{"hidden_act": name} for name in ("relu", "gelu_new", "mish")] + [{"layer_norm_eps": 0.1}],
+    "distilbert": [{"activation": "relu", "sinusoidal_pos_embds": True}],
+    "albert": [
+        {"num_hidden_groups": 2},
+        {"inner_group_num": 2},
+        {"num_hidden_groups": 3, "hidden_act": "gelu"},
+    ],
+    "modernbert": [
+        {"norm_bias": True, "mlp_bias": True, "attention_bias": True},
+        {"hidden_activation": "silu"},
+    ],
+    "nomic-bert": [{"rope_parameters": YARN}, {"hidden_act": "gelu"}, {"head_dim": 8}],
+    "gte": [{"type_vocab_size": 0}, {"rope_parameters": YARN, "hidden_act": "silu"}],
+    "jina-v3": [{"rope_parameters": YARN, "hidden_act": "relu"}],
+    "eurobert": [{"attention_bias": True, "mlp_bias": True}, {"num_key_value_heads": 1, "rms_norm_eps": 0.1}],
+    "qwen3": [
+        {"use_cache": False},
+        {"attention_bias": True, "num_key_value_heads": 4, "rope_parameters": YARN},
+        {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+        {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 0, "use_cache": False},
+    ],
+    "vit": [{"qkv_bias": False}],
+    "dinov2": [{"use_swiglu_ffn": True}, {"qkv_bias": False, "drop_path_rate": 0.5}],
+    "dinov2 with registers": [{"use_swiglu_ffn": False, "num_register_tokens": 1, "drop_path_rate": 0.5}],
+    "dinov3": [
+        {"use_gated_mlp": True, "hidden_act": "silu", "drop_path_rate": 0.5},
+        {
+            "num_register_tokens": 0,
+            "key_bias": True,
+            "query_bias": False,
+            "proj_bias": False,
+            "mlp_bias": False,
+        },
+    ],
+    "vilt": [{"qkv_bias": False}],
+    "visual-bert": [{"hidden_act": "relu"}],
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [(family, row) for family in FAMILIES for row in OPTIONS.get(family, ())], ids=str
+)
+def test_options_of_the_config(family, options):
+    ours, original, inputs = pair(family, **options)
+    assert_same(gradients(ours, inputs), gradients(original, inputs))
+    with torch.no_grad():
+        assert_same(vitfast.freeze(ours)(**inputs), original(**inputs))
+    assert "mish" in str(options) or "one native call" in vitfast.explain(ours)
+
+
+@pytest.mark.parametrize("family", ["nomic-bert", "eurobert", "albert"])
+def test_the_config_says_how_many_layers_run(family):
+    ours, original, inputs = pair(family)
+    vitfast.freeze(ours)(**inputs)
+    ours.config.num_hidden_layers = original.config.num_hidden_layers = 2
+    assert_same(ours(**inputs), original(**inputs))
+
+
+def test_shared_layers_are_packed_once():
+    with mock.patch.object(vitfast.ops, "PackedWeight", wraps=vitfast.ops.PackedWeight) as pack:
+        vitfast.freeze(build("albert"))
+    assert pack.call_count == 6
+
+
+def test_vilt_draws_the_same_patches():
+    ours, original, inputs = pair("vilt")
+    inputs = {"input_ids": inputs["input_ids"], "pixel_values": torch.randn(3, 3, 12, 8)}
+    inputs["pixel_mask"] = torch.ones(3, 12, 8).tril(2)
+    assert_same(gradients(ours, inputs), gradients(original, inputs))
+
+
+@pytest.mark.parametrize("prepare", [vitfast.fuse, vitfast.freeze])
+@torch.no_grad()
+def test_decoding_goes_on_from_the_cache_of_a_fused_call(prepare):
+    ours, original, inputs = pair("qwen3", "ForCausalLM")
+    ids = inputs["input_ids"]
+    caches = [model(ids[:, :5])[1] for model in (prepare(ours), original)]
+    with pytest.warns(vitfast.FallbackWarning, match="it was given"):
+        assert_same(ours(ids[:, 5:], None, None, caches[0]), original(ids[:, 5:], None, None, caches[1]))
+    with warnings.catch_warnings(action="ignore", category=vitfast.FallbackWarning):
+        assert torch.equal(*(model.generate(ids, max_new_tokens=3) for model in (ours, original)))
+
+
+@pytest.mark.parametrize("given", [{"is_decoder": True}, {"encoder_hidden_states": torch.ones(3, 2, 32)}])
+def test_blips_text_tower_runs_itself_as_a_decoder_or_with_cross_attention(given):
+    ours, original, inputs = pair("blip")
+    with pytest.warns(vitfast.FallbackWarning, match=f"it was given {next(iter(given))}"):
+        found = ours.text_model(inputs["input_ids"], **given)
+    assert_same(found[0], original.text_model(inputs["input_ids"], **given)[0])
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_hidden_states_and_attentions(family):
     ours, original, inputs = pair(family, attn_implementation="eager")
@@ -79,17 +189,19 @@ def test_training_with_checkpoints(family):
         for module in model.train().modules():
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
+            elif isinstance(getattr(module, "attention_dropout", None), float):
+                module.attention_dropout = 0.0
         if model.supports_gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_same(gradients(ours, inputs), gradients(original, inputs))
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize("family", [*TEXT_FAMILIES, "clip", "siglip"])
+@pytest.mark.parametrize("family", [*TEXT_FAMILIES, "clip", "siglip", "siglip2", "blip"])
 def test_skip_padding_gives_zeros_there(family, frozen):
     ours, original, inputs = pair(family)
     vitfast.fuse(vitfast.freeze(ours) if frozen else ours, skip_padding=True)
-    inputs.pop("pixel_values", None)
+    inputs = {name: inputs[name] for name in ("input_ids", "attention_mask")}
     found, expected = (getattr(model, "text_model", model)(**inputs) for model in (ours, original))
     expected.last_hidden_state = expected.last_hidden_state * inputs["attention_mask"][..., None]
     assert_same(found, expected)
@@ -97,8 +209,13 @@ def test_skip_padding_gives_zeros_there(family, frozen):
 
 HEADS = [
     *((family, "ForSequenceClassification") for family in TEXT_FAMILIES),
-    *((family, "ForMaskedLM") for family in TEXT_FAMILIES),
-    *((family, "ForImageClassification") for family in ("vit", "deit", "dinov2")),
+    *((family, "ForMaskedLM") for family in TEXT_FAMILIES if family != "qwen3"),
+    *(
+        ("vilt", head)
+        for head in ("ForQuestionAnswering", "ForImageAndTextRetrieval", "ForTokenClassification")
+    ),
+    *(("visual-bert", head) for head in ("ForVisualReasoning", "ForQuestionAnswering", "ForPreTraining")),
+    *((family, "ForImageClassification") for family in ("vit", "deit", "dinov2", "dinov2 with registers")),
     ("deit", "ForImageClassificationWithTeacher"),
     ("bert", "ForTokenClassification"),
     ("bert", "ForQuestionAnswering"),
@@ -116,8 +233,8 @@ def test_under_a_head(family, head):
 def test_a_hooked_layer_runs_itself(family):
     ours, original, inputs = pair(family)
     for model in (ours, original):
-        stack = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
-        stack[1].register_forward_pre_hook(lambda _, args: (2 * args[0], *args[1:]))
+        layers = [module for module in model.modules() if type(module).__name__.endswith(("Layer", "Block"))]
+        layers[len(layers) > 1].register_forward_pre_hook(lambda _, args: (2 * args[0], *args[1:]))
     with pytest.warns(vitfast.FallbackWarning, match="hooked"):
         found = ours(**inputs)
     assert_same(found, original(**inputs))

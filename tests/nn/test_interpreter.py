@@ -130,12 +130,14 @@ def test_a_write_between_the_passes_is_an_error():
 
 
 @pytest.mark.parametrize(
-    "family", [family for family in FAMILIES if family not in ("clip", "siglip", "mpnet")]
+    "family", [family for family in FAMILIES if family not in ("clip", "siglip", "siglip2", "blip", "mpnet")]
 )
 def test_a_layer_is_one_node(family):
     def nodes(layers):
         depth = "n_layers" if family == "distilbert" else "num_hidden_layers"
-        return nodes_of(vitfast.fuse(build(family, **{depth: layers}))(**inputs_for(family))[0])
+        return nodes_of(
+            vitfast.fuse(build(family, **{depth: layers}, use_cache=False))(**inputs_for(family))[0]
+        )
 
     assert sorted(nodes(4)) == sorted([*nodes(3), "StepsBackward"])
 

@@ -41,7 +41,7 @@ def twins(model_class, config, device="cpu", **options):
 
 def assert_close(found, expected, tolerance=2e-5):
     """To `tolerance` of the largest expected value, or of 1."""
-    scale = max(1.0, expected.abs().max().item())
+    scale = max(1.0, expected.abs().max().item() if expected.numel() else 0)
     torch.testing.assert_close(found, expected, atol=tolerance * scale, rtol=0)
 
 

@@ -11,6 +11,7 @@ from transformers.masking_utils import create_bidirectional_mask
 from vitfast import ops
 from vitfast.nn import Embedded, Embeddings, Encoder, Fused, check_text
 
+ROTARY = "positions"
 _MASKS_AS_TENSORS = SimpleNamespace(_attn_implementation="sdpa")
 
 
@@ -36,8 +37,7 @@ class Text(Fused):
         position_ids: Tensor | None,
         inputs_embeds: Tensor | None,
     ) -> Embedded:
-        check_text(input_ids, inputs_embeds, None)
-        tokens = input_ids if inputs_embeds is None else inputs_embeds
+        tokens = check_text(input_ids, inputs_embeds)
         if position_ids is None:
             self._check_length(input_ids, tokens)
         given = input_ids, token_type_ids, position_ids
@@ -101,6 +101,18 @@ class Text(Fused):
 
     def _packed_mask(self, like: Tensor, positions: Tensor) -> Tensor | None:
         return create_bidirectional_mask(_MASKS_AS_TENSORS, like, None, position_ids=positions)
+
+
+class Rotary(Text):
+    """For a model with one `rotary_emb`, whose layers name its table `ROTARY`."""
+
+    def _relative(self: Any, like: Tensor, length: int, positions: Tensor | None) -> dict[str, Any]:
+        positions = torch.arange(length, device=like.device)[None] if positions is None else positions
+        return {"rotary": {ROTARY: self.rotary_emb(like, positions)}}
+
+
+def configured_layers(model: Any) -> nn.ModuleList:
+    return model.layers[: model.config.num_hidden_layers]
 
 
 def _are_ids(ids: Tensor | None, tokens: Tensor) -> bool:

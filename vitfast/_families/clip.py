@@ -40,7 +40,7 @@ class CLIPTextModel(Fused, original.CLIPTextModel):
 
     def _embed(self, input_ids: Any, attention_mask: Any, position_ids: Any) -> Embedded:
         ids: Any = input_ids if input_ids is None else input_ids.view(-1, input_ids.shape[-1])
-        check_text(ids, None, None)
+        check_text(ids, None)
         ends = ids if self.eos_token_id == _LEGACY_END else (ids == self.eos_token_id).int()
         return Embedded(
             self.embeddings(input_ids=ids, position_ids=position_ids),
@@ -48,7 +48,7 @@ class CLIPTextModel(Fused, original.CLIPTextModel):
             pooled_at=ends.argmax(1),
         )
 
-    def _output(self, encoded: Encoded) -> Any:
+    def _output(self, encoded: Encoded, embedded: Embedded) -> BaseModelOutputWithPooling:
         return BaseModelOutputWithPooling(last_hidden_state=encoded.hidden, pooler_output=encoded.first)
 
 
@@ -59,6 +59,6 @@ class CLIPVisionModel(Fused, original.CLIPVisionModel):
         hidden = self.embeddings(pixel_values, interpolate_pos_encoding=bool(interpolate_pos_encoding))
         return Embedded(normalize(self.pre_layrnorm, hidden))
 
-    def _output(self, encoded: Encoded) -> Any:
+    def _output(self, encoded: Encoded, embedded: Embedded) -> Any:
         pooled = self.post_layernorm(encoded.first)
         return BaseModelOutputWithPooling(last_hidden_state=encoded.hidden, pooler_output=pooled)

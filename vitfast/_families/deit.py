@@ -4,11 +4,11 @@ from typing import Any
 
 from transformers.models.deit import modeling_deit as original
 
-from vitfast._families.vit import LikeViT, vit_adapter
-from vitfast.nn import Embedded, ReadsFirstRow
+from vitfast._families.vit import vit_adapter
+from vitfast.nn import Embedded, Fused, ReadsFirstRow
 
 
-class DeiTModel(LikeViT, original.DeiTModel):
+class DeiTModel(Fused, original.DeiTModel):
     _adapter = vit_adapter(original, "DeiT")
     _pooler = original.DeiTPooler
 

@@ -6,7 +6,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 from transformers.models.electra import modeling_electra as original
 
 from vitfast._families.bert import LikeBert, bert_adapter
-from vitfast.nn import Encoded, ReadsFirstRow
+from vitfast.nn import Embedded, Encoded, ReadsFirstRow
 
 
 class ElectraModel(LikeBert, original.ElectraModel):
@@ -16,7 +16,7 @@ class ElectraModel(LikeBert, original.ElectraModel):
         hidden = super()._hidden(*inputs)
         return self.embeddings_project(hidden) if "embeddings_project" in self._modules else hidden
 
-    def _output(self, encoded: Encoded) -> Any:
+    def _output(self, encoded: Encoded, embedded: Embedded) -> Any:
         return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=encoded.hidden)
 
 

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.mpnet import modeling_mpnet as original
 
 from vitfast._families._text import Text, bert_embeddings
-from vitfast.nn import Adapter, Block, Branch, Encoded, ForwardsOptions, pool
+from vitfast.nn import Adapter, Block, Branch, ForwardsOptions, ReadsFirstRow
 
 
 def _describe(layer: Any) -> Block:
@@ -41,6 +40,7 @@ class MPNetModel(Text, original.MPNetModel):
     )
     _pooler = original.MPNetPooler
     _counts_real_tokens = True
+    _tuple_has_pooler = True
 
     def _hidden(self, ids: Any, types: Any, positions: Any, embeds: Any) -> Any:
         return self.embeddings(input_ids=ids, position_ids=positions, inputs_embeds=embeds)
@@ -51,21 +51,13 @@ class MPNetModel(Text, original.MPNetModel):
     def _relative(self, like: Any, length: int, positions: Any) -> dict[str, Any]:
         return {"bias": self.encoder.compute_position_bias(like.new_empty(1, length, 0))}
 
-    def _output(self, encoded: Encoded) -> Any:
-        return BaseModelOutputWithPooling(
-            last_hidden_state=encoded.hidden, pooler_output=pool(self.pooler, encoded)
-        )
-
-    def _as_tuple(self, output: Any) -> tuple[Any, ...]:
-        return output.to_tuple() if self.pooler is not None else (output[0], None, *output[1:])
-
 
 class MPNetForMaskedLM(ForwardsOptions, original.MPNetForMaskedLM):
     pass
 
 
-class MPNetForSequenceClassification(ForwardsOptions, original.MPNetForSequenceClassification):
-    pass
+class MPNetForSequenceClassification(ReadsFirstRow, ForwardsOptions, original.MPNetForSequenceClassification):
+    _reader = ("classifier", original.MPNetClassificationHead)
 
 
 class MPNetForMultipleChoice(ForwardsOptions, original.MPNetForMultipleChoice):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.siglip import modeling_siglip as original
 
@@ -9,20 +10,22 @@ from vitfast._families.clip import clip_adapter
 from vitfast.nn import Embedded, Encoded, Fused, check_text
 
 
-class SiglipTextModel(Fused, original.SiglipTextModel):
-    _adapter = clip_adapter(original, "Siglip", "final_layer_norm")
-
-    def _embed(self, input_ids: Any, attention_mask: Any, position_ids: Any) -> Embedded:
+class LikeSiglipText(Fused):
+    def _embed(
+        self: Any, input_ids: Any, attention_mask: Tensor | None, position_ids: Tensor | None
+    ) -> Embedded:
         ids = input_ids if input_ids is None else input_ids.view(-1, input_ids.shape[-1])
-        check_text(ids, None, None)
-        return Embedded(
-            self.embeddings(input_ids=ids, position_ids=position_ids), attention_mask, pooled_at=-1
-        )
+        check_text(ids, None)
+        hidden = self.embeddings(input_ids=ids, position_ids=position_ids)
+        return Embedded(hidden, attention_mask, pooled_at=-1)
 
-    def _output(self, encoded: Encoded) -> Any:
-        return BaseModelOutputWithPooling(
-            last_hidden_state=encoded.hidden, pooler_output=self.head(encoded.first)
-        )
+    def _output(self: Any, encoded: Encoded, embedded: Embedded) -> BaseModelOutputWithPooling:
+        pooled = self.head(encoded.first)
+        return BaseModelOutputWithPooling(last_hidden_state=encoded.hidden, pooler_output=pooled)
+
+
+class SiglipTextModel(LikeSiglipText, original.SiglipTextModel):
+    _adapter = clip_adapter(original, "Siglip", "final_layer_norm")
 
 
 class SiglipVisionModel(Fused, original.SiglipVisionModel):
@@ -33,6 +36,6 @@ class SiglipVisionModel(Fused, original.SiglipVisionModel):
             self.embeddings(pixel_values, interpolate_pos_encoding=bool(interpolate_pos_encoding))
         )
 
-    def _output(self, encoded: Encoded) -> Any:
+    def _output(self, encoded: Encoded, embedded: Embedded) -> Any:
         pooled = self.head(encoded.hidden) if self.use_head else None
         return BaseModelOutputWithPooling(last_hidden_state=encoded.hidden, pooler_output=pooled)

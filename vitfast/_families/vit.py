@@ -3,9 +3,7 @@
 from types import ModuleType
 from typing import Any
 
-from transformers.modeling_outputs import BaseModelOutputWithPooling
-
-from vitfast.nn import Adapter, Block, Branch, Encoded, Fused, checkpoint_of, pool
+from vitfast.nn import Adapter, Block, Branch, checkpoint_of
 
 
 def vit_adapter(modeling: ModuleType, prefix: str) -> Adapter:
@@ -29,10 +27,3 @@ def _describe(layer: Any) -> Block:
         checkpoint=checkpoint_of(layer),
         config=attention.config,
     )
-
-
-class LikeViT(Fused):
-    def _output(self: Any, encoded: Encoded) -> Any:
-        return BaseModelOutputWithPooling(
-            last_hidden_state=encoded.hidden, pooler_output=pool(self.pooler, encoded)
-        )

@@ -1,6 +1,6 @@
 """The words in which a family declares itself. Models keep their modules, and so their parameter names."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -60,6 +60,9 @@ class Adapter(NamedTuple):
     embeddings: Embeddings | None = None
     calls_layers: bool = True  # whether `layer(hidden, mask)` runs one layer alone
     is_causal: bool = False  # what the attention modules are built with, in an attribute of this name
+    order: Callable[[Any], Sequence[nn.Module]] | None = (
+        None  # a model's layers as they run, if not as they lie
+    )
 
 
 def checkpoint_of(layer: Any) -> Checkpoint | None:

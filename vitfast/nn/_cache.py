@@ -35,9 +35,15 @@ class KeyValueCache:
         keys[:, :, stored:], values[:, :, stored:] = k, v
         return keys, values
 
+    def written(self, count: int) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's keys and values, after a call of `count` tokens."""
+        if self._buffer is None:
+            return list(self._recorded.values())
+        return list(zip(*self._buffer[..., : self.stored + count, :], strict=True))
+
     def room_for_native(self, block: Block, batch: int, count: int) -> Stored:
         """For `count` more tokens of each sequence, in layers like `block`."""
-        features = block.qkv[-1].weight.shape[0] * len(block.qkv) // 3  # type: ignore[index]
+        features = len(block.qkv[-1].get_parameter("weight")) * len(block.qkv) // 3
         like = torch.empty(0, dtype=torch.float32, device="cpu")
         keys, values = self._room_for(batch, features // block.head_width, count, block.head_width, like)
         return Stored(keys, values, self.stored)

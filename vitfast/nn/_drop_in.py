@@ -15,6 +15,7 @@ from vitfast import ops
 from vitfast.io import staged_folder
 from vitfast.nn import _gate as gate
 from vitfast.nn._adapter import Adapter
+from vitfast.nn._cache import KeyValueCache
 from vitfast.nn._encode import encode
 from vitfast.nn._encoder import Encoder, encoder_of, of_layer
 from vitfast.nn._gate import Refusal
@@ -22,6 +23,7 @@ from vitfast.nn._inputs import attention_mask_4d
 from vitfast.nn._layouts import Encoded, Rows, visible_keys
 
 _OUTPUTS = "output_attentions", "output_hidden_states"
+_OUR_KEYWORDS = "skip_padding", "head_mask", "_rows"
 _HARMLESS = *_OUTPUTS, "return_dict", "use_cache", "num_items_in_batch", "token_type_ids"
 
 
@@ -74,6 +76,7 @@ class Embedded(NamedTuple):
     bias: Tensor | None = None
     rotary: Mapping[str, tuple[Tensor, Tensor]] = {}
     pooled_at: int | Tensor = 0
+    cache: KeyValueCache | None = None
 
 
 class Fused(DropIn):
@@ -86,6 +89,8 @@ class Fused(DropIn):
     _embed: Callable[..., Embedded]
     _pooler: ClassVar[type[nn.Module] | None] = None  # the class of `pooler`, which reads only the first row
     _ties_last_hidden_state: ClassVar[bool] = False  # whether the last of `hidden_states` has the final norm
+    _tuple_has_pooler: ClassVar[bool] = False  # whether an output as a tuple has None for a missing pooler
+    _heeds_is_decoder: ClassVar[bool] = True  # whether that option of its config makes attention causal
     _parts_texts: ClassVar[bool] = False  # whether `_embed` keeps texts apart that `position_ids` pack
     _positional: ClassVar[tuple[str, ...]]  # the parameters of the original's `forward`
     _embedded: ClassVar[tuple[str, ...]]  # and those of `_embed`
@@ -118,7 +123,7 @@ class Fused(DropIn):
             )
             output = self._run_original(inputs, _rows, skips)
         else:
-            hidden, mask, bias, rotary, pooled_at = self._embed(
+            hidden, mask, bias, rotary, pooled_at, cache = embedded = self._embed(
                 *[encoder if name == "encoder" else inputs.get(name) for name in self._embedded]
             )
             if isinstance(_rows, str) and not (_rows == "first" and self._only_pools()):
@@ -131,12 +136,13 @@ class Fused(DropIn):
                 bias=bias,
                 rotary=rotary,
                 head_mask=head_mask,
+                cache=cache,
                 own_mask=functools.partial(_own_mask, config, tokens, mask),
                 **outputs,
             )
             if encoded.hidden_states and self._ties_last_hidden_state:
                 encoded = encoded._replace(hidden_states=(*encoded.hidden_states[:-1], encoded.hidden))
-            output = self._output(encoded)
+            output = self._output(encoded, embedded)
             if any(outputs.values()):
                 output.hidden_states, output.attentions = encoded.hidden_states, encoded.attentions
         as_dict = inputs.get("return_dict")
@@ -172,7 +178,7 @@ class Fused(DropIn):
         hidden, mask = output.last_hidden_state, inputs.get("attention_mask")
         if isinstance(rows, Tensor):
             output.last_hidden_state = hidden[rows]
-        elif skips and isinstance(mask, Tensor):
+        elif skips and isinstance(mask, Tensor) and mask.shape[-1] >= hidden.shape[1]:
             mask = attention_mask_4d(mask, hidden, mask.shape[-1] - hidden.shape[1])
             visible = visible_keys(mask)
             output.last_hidden_state = hidden.masked_fill(~visible[:, -hidden.shape[1] :, None], 0)
@@ -183,13 +189,16 @@ class Fused(DropIn):
         pooler = self._modules.get("pooler")
         return not gate.is_hooked(self) and (pooler is None or gate.is_plain(pooler, self._pooler))
 
-    def _output(self, encoded: Encoded) -> Any:
-        from transformers.modeling_outputs import BaseModelOutput
+    def _output(self: Any, encoded: Encoded, embedded: Embedded) -> Any:
+        from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPooling
 
-        return BaseModelOutput(last_hidden_state=encoded.hidden)
+        if self._pooler is None:
+            return BaseModelOutput(encoded.hidden)
+        return BaseModelOutputWithPooling(encoded.hidden, pool(self.pooler, encoded))
 
     def _as_tuple(self, output: Any) -> tuple[Any, ...]:
-        return output.to_tuple()
+        has_gap = self._tuple_has_pooler and output.pooler_output is None
+        return (output[0], None, *output[1:]) if has_gap else output.to_tuple()
 
 
 class ReadsFirstRow(DropIn):
@@ -202,7 +211,7 @@ class ReadsFirstRow(DropIn):
         is_known = gate.is_unpatched(self._original) and not gate.container_refusal(self, reader)
         if is_known and isinstance(self.base_model, Fused):
             kwargs["_rows"] = "first"
-        return self._original.forward(self, *args, **kwargs)
+        return super().forward(*args, **kwargs)  # type: ignore[misc]
 
 
 class ForwardsOptions(DropIn):
@@ -210,7 +219,9 @@ class ForwardsOptions(DropIn):
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         head = self
-        if options := {name: kwargs.pop(name) for name in ("skip_padding", "head_mask") if name in kwargs}:
+        if torch.compiler.is_compiling():  # which cannot follow the copy below
+            kwargs.pop("_rows", None)
+        if options := {name: kwargs.pop(name) for name in _OUR_KEYWORDS if name in kwargs}:
             head = object.__new__(type(self))  # for this call alone, since threads may share the model
             base = functools.partial(self.base_model, **options)
             vars(head).update(vars(self), **{self.base_model_prefix: base})

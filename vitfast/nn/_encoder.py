@@ -29,10 +29,13 @@ class Encoder:
 
     def __init__(self, model: nn.Module, adapter: Adapter, is_kept: bool = False) -> None:
         self._model_id, self._children = id(model), dict(model._modules)
-        self._watch = Watch(self._children.get(name) for name in _roots(adapter)) if is_kept else None
+        self._config = getattr(model, "config", None)
+        self._watch = Watch(map(self._children.get, _roots(adapter)), self._config) if is_kept else None
 
         outer = gate.container_refusal(model, adapter.outer_classes)
-        modules = [] if outer else list(gate.find(model, adapter.layers))
+        modules = (
+            [] if outer else list(adapter.order(model) if adapter.order else gate.find(model, adapter.layers))
+        )
         self.layers = [gate.as_block(module, adapter) for module in modules]
         self.blocks = [layer for layer in self.layers if isinstance(layer, Block)]
         self.refused = [layer for layer in self.layers if isinstance(layer, RefusedLayer)]
@@ -69,8 +72,10 @@ class Encoder:
 
     def stands_for(self, model: nn.Module) -> bool:
         """A shallow copy of the model has this encoder too, and must not use it."""
-        is_own = self._model_id == id(model) and self._children == model._modules
-        return is_own and self._watch is not None and self._watch.stands()
+        is_own = self._model_id == id(model) and self._config is vars(model).get("config")
+        return (
+            is_own and self._children == model._modules and self._watch is not None and self._watch.stands()
+        )
 
     def needs_grad(self) -> bool:
         if not torch.is_grad_enabled():

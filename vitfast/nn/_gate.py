@@ -40,8 +40,16 @@ _RMS_NORMS = {  # with the name of their epsilon
     "transformers.EuroBertRMSNorm": "variance_epsilon",
     "transformers.Qwen3RMSNorm": "variance_epsilon",
 }
-_LAYER_SCALES = {"timm.LayerScale": "gamma", "transformers.Dinov2LayerScale": "lambda1"}
-_DROP_PATHS = ("timm.DropPath", "transformers.Dinov2DropPath")
+_LAYER_SCALES = {  # with the name of their factor
+    "timm.LayerScale": "gamma",
+    **{
+        f"transformers.{name}LayerScale": "lambda1" for name in ("Dinov2", "Dinov2WithRegisters", "DINOv3ViT")
+    },
+}
+_DROP_PATHS = (
+    "timm.DropPath",
+    *(f"transformers.{name}DropPath" for name in ("Dinov2", "Dinov2WithRegisters", "Dinov3ViT")),
+)
 _TOKENWISE = (
     *(name for names in _ACTIVATIONS.values() for name in names),
     *_LAYER_NORMS,
@@ -97,6 +105,11 @@ def is_unpatched(kind: type) -> bool:
 
 def container_refusal(root: nn.Module, classes: Classes) -> Refusal | None:
     for path, choice in classes.items():
+        if path.endswith(".*"):  # each child
+            children = getattr(find(root, path[:-2]), "_modules", ())
+            if refusal := container_refusal(root, {path[:-1] + name: choice for name in children}):
+                return refusal
+            continue
         module = find(root, path)
         kind = choice if isinstance(choice, type) else type(module) if type(module) in choice else choice[0]
         if not is_plain(module, kind):

@@ -8,8 +8,8 @@ from torch import Tensor
 Mask = TypeVar("Mask", Tensor, None, Tensor | None)
 
 
-def check_text(ids: Tensor | None, embeds: Tensor | None, limit: int | None) -> None:
-    """`limit` is how many positions the model has, if the call takes them in order."""
+def check_text(ids: Tensor | None, embeds: Tensor | None) -> Tensor:
+    """The one that is given."""
     name, tokens = ("input_ids", ids) if embeds is None else ("inputs_embeds", embeds)
     if tokens is None or (ids is not None and embeds is not None):
         raise ValueError("give exactly one of input_ids and inputs_embeds")
@@ -17,8 +17,7 @@ def check_text(ids: Tensor | None, embeds: Tensor | None, limit: int | None) -> 
         raise ValueError(
             f"{name} must have a batch and a token dimension, but has shape {tuple(tokens.shape)}"
         )
-    if limit is not None and tokens.shape[1] > limit:
-        raise ValueError(f"{name} has {tokens.shape[1]} tokens, but the model has only {limit} positions")
+    return tokens
 
 
 def attention_mask_4d(mask: Mask, hidden: Tensor, earlier: int = 0) -> Mask:

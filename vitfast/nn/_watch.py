@@ -19,11 +19,11 @@ class Watch:
     Make it before the gate looks. Then a change that another thread makes meanwhile is noticed too.
     """
 
-    def __init__(self, roots: Iterable[nn.Module | None]) -> None:
+    def __init__(self, roots: Iterable[nn.Module | None], config: object = None) -> None:
         self._modules: list[nn.Module] = []
         self._tables: list[dict[Any, Any]] = []
         self._copies: list[dict[Any, Any]] = []  # they also keep alive what is digested by its address
-        configs, seen, waiting = {}, set(), list(roots)
+        configs, seen, waiting = [config], set(), list(roots)
         while waiting:
             if not isinstance(module := waiting.pop(), nn.Module) or id(module) in seen:
                 continue
@@ -33,9 +33,9 @@ class Watch:
             waiting += self._copy(attributes["_modules"]).values()
             for name in attributes.keys() & _TABLES:
                 self._copy(attributes[name])
-            if hasattr(config := attributes.get("config"), "_attn_implementation"):
-                configs[id(config)] = vars(config)
-        for table in (*GLOBAL_HOOKS, *configs.values(), *(attention_registries() if configs else ())):
+            configs.append(attributes.get("config"))
+        settings = {id(config): vars(config) for config in configs if hasattr(config, "_attn_implementation")}
+        for table in (*GLOBAL_HOOKS, *settings.values(), *(attention_registries() if settings else ())):
             self._copy(table)
         self._entries = ops.digest_of_entries(self._copies)
 

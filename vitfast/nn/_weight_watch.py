@@ -134,7 +134,7 @@ def _release(tensors: list[Tensor]) -> None:
     with _changing_class:
         for tensor in tensors:
             if type(tensor) is WatchedParameter and not list(_watches.get(id(tensor), ())):
-                tensor.__class__ = nn.Parameter
+                tensor.__class__ = nn.Parameter  # type: ignore[assignment]
                 _watches.pop(id(tensor), None)
 
 

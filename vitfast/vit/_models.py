@@ -6,12 +6,12 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers.models.vit import modeling_vit as original
 
-from vitfast._families import LikeViT, vit_adapter
-from vitfast.nn import Embedded, ReadsFirstRow, adopt, embed_patches, is_plain
+from vitfast._families import vit_adapter
+from vitfast.nn import Embedded, Fused, ReadsFirstRow, adopt, embed_patches, is_plain
 from vitfast.ops import check_tensor
 
 
-class ViTModel(LikeViT, original.ViTModel):
+class ViTModel(Fused, original.ViTModel):
     """transformers' `ViTModel`. `forward` also takes `head_mask` and `skip_padding`, as `BertModel` does."""
 
     _adapter = vit_adapter(original, "ViT")
