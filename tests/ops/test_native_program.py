@@ -86,7 +86,7 @@ def test_a_random_program_in_mixed_precisions(cpu, on_threads, seed):
 
 
 @pytest.mark.parametrize(
-    ("seed", "precision"), [*itertools.product(range(8), [None]), (8, "bfloat16"), (9, "int8"), (10, "int8")]
+    ("seed", "precision"), [*enumerate([None] * 8 + ["bfloat16", "int8", "int8", "bfloat16"])]
 )
 def test_random_convolutions(cpu, on_threads, seed, precision):
     steps, result, batch, weights = random_network(seed, precision)
@@ -99,6 +99,31 @@ def test_random_convolutions(cpu, on_threads, seed, precision):
         assert_near(found, exact.flatten(0, 2), 0.03)
     for count in (2, 7):
         assert torch.equal(on_threads(count, program, batch), found)
+
+
+@pytest.mark.parametrize("precision", ops.PRECISIONS)
+@pytest.mark.parametrize("width", [8, 16, 32, 64])
+def test_a_resnext_block_on_regions_with_dead_channels(cpu, on_threads, width, precision):
+    steps, weights, channels = [s.RoiAlign(("0",), "map", "boxes", 7, 0, relu=True)], {}, 4 * width
+    for size, stride, groups in (3, 2, 4), (1, 1, 1), (3, 1, 4), (1, 1, 1):
+        weight = torch.randn(channels, channels // groups, size, size) * (2 * groups / channels) ** 0.5 / size
+        weights[kernel := ops.PackedKernel(weight, groups, precision)] = weight
+        names, bias = ((str(len(steps)),), str(len(steps) - 1)), torch.randn(channels)
+        steps.append(s.Convolution(*names, kernel, bias, stride, size // 2, relu=True))
+    boxes = torch.cat([torch.zeros(9, 1), 3 * torch.rand(9, 2), 3 + 9 * torch.rand(9, 2)], 1)
+    batch = s.Batch({"map": torch.randn(1, 9, 11, channels) + torch.randn(channels), "boxes": boxes}, 9)
+    found = on_threads(1, program := ops.NativeProgram(steps, "4"), batch)
+    assert_near(found, network_exactly(steps, "4", batch, weights).flatten(0, 2), 0.02 if precision else 1e-6)
+    assert torch.equal(on_threads(3, program, batch), found)
+
+
+@pytest.mark.parametrize("precision", [None, "bfloat16"])
+def test_leaving_zeros_out_changes_no_bit(cpu, precision):
+    kernel, x = ops.PackedKernel(torch.randn(70, 300, 1, 1), 1, precision), torch.randn(75, 300)
+    x = (x + 3 * torch.randn(300) - 1).relu().index_fill(0, torch.arange(16, 40), 0)
+    batch = s.Batch({"x": x}, 1, grid=(5, 15))
+    whole = run([s.Product(("out",), "x", (s.Dense(kernel.matrix),))], batch)
+    assert torch.equal(run([s.Convolution(("out",), "x", kernel)], batch), whole)
 
 
 @pytest.mark.parametrize("precision", [*ops.PRECISIONS, torch.float32])

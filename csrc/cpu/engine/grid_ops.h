@@ -2,7 +2,11 @@
 #pragma once
 
 #include "cpu/engine/worker.h"
-#include "cpu/kernels/grids.h"
+#include "cpu/kernels/grouped_convolution.h"
+#include "cpu/kernels/roi_align.h"
+#if VITFAST_LANES == 16
+#include "cpu/product/x86_units.h"
+#endif
 
 namespace vitfast::VITFAST_ISA {
 
@@ -13,6 +17,20 @@ inline Windows windows_of(const Worker& worker, Buffer x, Window window) {
   return {worker.work[x], x.width, worker.space_of(x), *worker.space, window};
 }
 
+inline View out_of(const Worker& worker, const auto& op, Range rows) {
+  return worker.view(op.out, rows, op.rounds_out ? Dtype::bfloat16 : Dtype::float32);
+}
+
+template <class Dot>
+void convolve_groups(Worker& worker, const op::Convolve& op, const Windows& windows) {
+  const Scratch bias(1, op.out.width + 2 * kLanes);
+  GroupedConvolution<Dot> convolve({windows, op.weight.values, floats_of(op.bias, op.out.width, 0, bias[0]),
+                                    worker.matrix(op.residual, 0), op.relu,
+                                    out_of(worker, op, {0, worker.crew.rows.end})});
+  worker.each_tile(convolve.kRunCells,
+                   [&](Range rows, Share columns) { convolve(rows, columns.of(op.groups)); });
+}
+
 inline void run(Worker& worker, const op::Convolve& op) {
   const Windows windows = windows_of(worker, op.x, op.window);
   const int64_t depth = windows.taps() * op.x.width;
@@ -21,15 +39,15 @@ inline void run(Worker& worker, const op::Convolve& op) {
                   .weight = op.weight,
                   .bias = op.bias,
                   .residual = worker.view(op.residual, rows),
-                  .out = worker.view(op.out, rows),
-                  .rectifies = op.relu};
+                  .out = out_of(worker, op, rows),
+                  .rectifies = op.relu,
+                  .skips_zeros = true};
   };
   if (op.groups > 1) {
-    GroupedConvolution convolve(windows, op.weight.values, op.out.width,
-                                floats_of(op.bias, op.out.width, 0, worker.spare(0)),
-                                worker.matrix(op.residual, 0), op.relu, worker.work[op.out]);
-    worker.each_tile(convolve.kRunCells,
-                     [&](Range rows, Share columns) { convolve(rows, columns.of(op.groups)); });
+#if VITFAST_LANES == 16
+    if (op.weight.values.dtype == Dtype::bfloat16) return convolve_groups<Bf16Dot>(worker, op, windows);
+#endif
+    convolve_groups<Float32Dot>(worker, op, windows);
   } else if (op.weight.is_int8()) {  // a row's scale needs all of the row
     const Scratch values(1, depth + kRotation), rounded(kRoundedRows, Int8Row::size(depth));
     worker.each_tile(kRoundedRows, [&](Range rows, Share columns) {
@@ -52,13 +70,15 @@ inline void run(Worker& worker, const op::MaxPool& op) {
 
 inline void run(Worker& worker, const op::RoiAlign& op) {
   RoiAligner align(worker.batch.inputs[op.map_input], op.bins, op.samples);
-  const float* bias = floats_of(op.bias, op.out.width, 0, worker.spare(0));
+  const Scratch bias(1, op.out.width), sums(1, op.out.width);
+  floats_of(op.bias, op.out.width, 0, bias[0]);
   const int64_t side = worker.space->width;
   worker.each_row([&](int64_t row) {
     float box[5];
     read(worker.batch.inputs[op.boxes_input].row(worker.pass.begin + row / (side * side)), 5, box);
-    align(box, row / side % side * op.stride, row % side * op.stride, bias, op.relu,
-          worker.work[op.out][row]);
+    align(box, row / side % side * op.stride, row % side * op.stride, bias[0], op.relu,
+          op.rounds_out ? sums[0] : worker.work[op.out][row]);
+    if (op.rounds_out) write(sums[0], op.out.width, out_of(worker, op, {row, row + 1}).row(0));
   });
 }
 

@@ -73,7 +73,7 @@ struct Multiply {
   Weight weight;
   View bias, factor;
   Activation activation;
-  bool rectifies;
+  bool rectifies, skips_zeros;
   bool rounds_out;  // to bf16
 };
 
@@ -88,12 +88,13 @@ struct Attend {
 };
 
 struct Convolve {
-  Buffer out, x, residual;
-  Weight weight;  // vitfast/ops/_program/kernel.py lays it out
+  Buffer out, x, residual;  // `x` is as `Round` makes it, for groups in bf16
+  Weight weight;            // vitfast/ops/_program/kernel.py lays it out
   View bias;
   Window window;
   int64_t groups;
   bool relu;
+  bool rounds_out;  // to bf16
 };
 
 struct MaxPool {
@@ -106,6 +107,7 @@ struct RoiAlign {
   int64_t map_input, boxes_input, bins, samples, stride;
   View bias;
   bool relu;
+  bool rounds_out;  // to bf16
 };
 
 struct Mean {

@@ -105,7 +105,8 @@ inline void run(Worker& worker, const op::Multiply& op) {
                    .residual = worker.view(op.residual, rows),
                    .out = worker.view(op.out, rows, op.rounds_out ? Dtype::bfloat16 : Dtype::float32),
                    .in_bf16 = input == Dtype::bfloat16,
-                   .rectifies = op.rectifies});
+                   .rectifies = op.rectifies,
+                   .skips_zeros = op.skips_zeros});
 }
 
 // (1, heads, rows, head width), as attention takes packed tokens.

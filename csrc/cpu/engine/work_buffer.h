@@ -1,6 +1,8 @@
 // The memory that a pass works in: one allocation, in which slots that share no phase may overlap.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <optional>
 #include <span>
 
@@ -23,7 +25,7 @@ class WorkBuffer {
       places.push_back(first_fit(program.slots, places, round_up(rows * Scratch::padded(slot.words), 16)));
       total = std::max(total, places.back().end);
     }
-    if (!memory_ || memory_->stride < total) memory_.emplace(1, total);
+    if (!memory_ || memory_->stride < total) allocate(total);
     for (size_t i = 0; i < places.size(); ++i) {
       slots_.push_back({memory_->data + places[i].begin, Scratch::padded(program.slots[i].words)});
     }
@@ -43,6 +45,15 @@ class WorkBuffer {
   static std::optional<Scratch>& kept() {
     static thread_local std::optional<Scratch> memory;
     return memory;
+  }
+
+  // A picture's maps would take tens of thousands of small pages, at a fault each.
+  void allocate(int64_t words) {
+    constexpr uintptr_t kHugePage = 2 << 20;
+    memory_.emplace(1, words);
+    const auto begin = reinterpret_cast<uintptr_t>(memory_->data);
+    const uintptr_t first = round_up(begin, kHugePage), end = (begin + 4 * words) / kHugePage * kHugePage;
+    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
   }
 
   // The lowest place for the slot that follows those already placed.

@@ -17,6 +17,7 @@
 #include "cpu/engine/parallel.h"
 #include "cpu/product/epilogue.h"
 #include "cpu/product/layout.h"
+#include "cpu/product/live_steps.h"
 #include "cpu/product/quantize.h"
 
 namespace vitfast::VITFAST_ISA {
@@ -31,7 +32,7 @@ constexpr int64_t kRowsWorthWidening = 64;
 // Each thread keeps one, whose size does not depend on the problems that it has served.
 struct Workspace {
   Scratch sums{1, kFarSums}, x{kMostPanelRows, kMostBlockSteps},
-      weights{1, kMostBlockSteps * kMostBlockColumns};
+      weights{1, kMostBlockSteps * kMostBlockColumns}, live{kMostPanelRows, kMostBlockSteps + 1};
 };
 
 // As many as keep a block of x in under half of L2.
@@ -97,7 +98,8 @@ class Product {
         block_depth_(block_depth(unit, depth_)),
         x_layout_(x_, unit.input == Dtype::bfloat16 ? 2 : 1),
         weight_layout_(weight_.values, unit.per_word),
-        epilogue_(problem) {}
+        epilogue_(problem),
+        skips_zeros_(problem.skips_zeros && unit.multiply_live) {}
 
   ~Product() {
     if (unit_.release) unit_.release();
@@ -110,15 +112,17 @@ class Product {
     const bool is_resident = rows.size() * depth_ * item_size(x_.dtype) <= kResidentInput;
     copies_x_ = !lies_in_words(x_, unit_.input, unit_.per_word) || (!is_resident && crowds_the_cache(strips));
     const int64_t strip_sums = (rows.size() + coarse_count_) * unit_.columns;
-    const int64_t widest = copies_x_ ? kFarSums / strip_sums : is_resident ? 1 : kNearSums / strip_sums;
+    const int64_t widest = copies_x_                      ? kFarSums / strip_sums
+                           : is_resident && !skips_zeros_ ? 1
+                                                          : kNearSums / strip_sums;
     const int64_t panels = ceil_div(strips.size(), widest), tiles = ceil_div(rows.size(), unit_.rows);
     for (int64_t index = 0; index < panels; ++index) {
       const Range panel = Share{index, panels}.of(strips);
       for (int64_t first = 0; first == 0 || first < depth_; first += block_depth_) {
         const Range depth = depths(first), next = depths(depth.end < depth_ ? depth.end : 0);
         const bool is_final = next.begin == 0 && panel.end == strips.end;
-        const int64_t turns = tiles * (depth.size() / unit_.per_word * unit_.columns / unit_.turn);
         const Matrix x = input_block(depth);
+        const int64_t turns = find_steps(x, depth) * unit_.columns / unit_.turn;
         x_ahead_ = is_final || (is_resident && index) ? Lookahead{}
                                                       : x_layout_.lookahead(rows, next, tiles * panel.size());
         for (int64_t strip = panel.begin; strip < panel.end; ++strip) {
@@ -175,6 +179,18 @@ class Product {
     return copy;
   }
 
+  // How many steps all the tiles take through one strip. Their lists follow one another.
+  int64_t find_steps(Matrix x, Range depth) {
+    const int64_t steps = ceil_div(depth.size(), unit_.per_word), tiles = ceil_div(rows_.size(), unit_.rows);
+    if (!skips_zeros_) return tiles * steps;
+    int32_t* end = live_lists();
+    for_each_tile(x, rows_.size(),
+                  [&](int64_t row) { end = list_live_steps(x.from(row), tile_.rows, steps, end); });
+    return end - live_lists() - tiles;
+  }
+
+  int32_t* live_lists() const { return reinterpret_cast<int32_t*>(workspace_.live.data); }
+
   Matrix weight_block(Range columns, Range depth) {
     const Matrix copy{workspace_.weights.data, round_up(block_depth_ / unit_.per_word, 16) * kGroup};
     if (!weight_.is_packed()) return weight_layout_.as_groups(columns, depth, copy), copy;
@@ -226,11 +242,13 @@ class Product {
       });
     }
     int64_t coarse = 0;
+    tile_.live = live_lists();
     for_each_tile(x, rows_.size(), [&](int64_t row) {
       tile_.c = is_only ? sums : sums.from(row);
       x_ahead_.advance();
       if (is_last) epilogue_.prefetch(rows_.begin + row, tile_.rows);
-      unit_.multiply_tile(tile_);
+      (skips_zeros_ ? unit_.multiply_live : unit_.multiply_tile)(tile_);
+      if (skips_zeros_) tile_.live += 1 + *tile_.live;
       if (!is_last) return;
       for (; coarse < coarse_count_ && coarse_rows_[coarse] < row + tile_.rows; ++coarse) {
         add_remainders(remainder_sums[coarse], tile_.c[coarse_rows_[coarse] - row]);
@@ -254,6 +272,7 @@ class Product {
   const int64_t features_, depth_, block_depth_;
   Layout x_layout_, weight_layout_;
   Epilogue epilogue_;
+  const bool skips_zeros_;
   Block tile_{.b_step_stride = kGroup};
   Lookahead x_ahead_;
   Range rows_{};  // of the panel

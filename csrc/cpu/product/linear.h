@@ -62,6 +62,7 @@ struct Linear {
   View slope;                // (rows,N): receives the activation's derivative
   bool in_bf16 = false;      // whether x and a plain weight may be rounded to bf16
   bool rectifies = false;    // a ReLU after the residual
+  bool skips_zeros = false;  // whether to look for them in x, as live_steps.h does
 };
 
 // The backward pass of products that share their input. Any result may be absent.

@@ -20,7 +20,8 @@ struct Block {
   int64_t rows, columns, steps;
   bool accumulates;
   Lookahead ahead;
-  int64_t configured = 0;  // the shape that a matrix unit has been set to, from one tile to the next
+  int64_t configured = 0;         // the shape that a matrix unit has been set to, from one tile to the next
+  const int32_t* live = nullptr;  // for `multiply_live`, as `list_live_steps` writes it
 };
 
 struct Unit {
@@ -37,6 +38,8 @@ struct Unit {
   void (*multiply_any)(Block&, Prefetcher*) = nullptr;
   // Ends a run of tiles, if the unit keeps any state.
   void (*release)() = nullptr;
+  // As `multiply_tile`, but only the live steps (live_steps.h), if the unit gains by that.
+  void (*multiply_live)(Block&) = nullptr;
 };
 
 constexpr int64_t kMostTileRows = 32, kMostBlockColumns = 48, kMostBlockSteps = 192;

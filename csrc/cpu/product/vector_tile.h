@@ -37,6 +37,7 @@ struct Cursor {
     return load<Words>(b + vector / kGroupVectors * b_group + vector % kGroupVectors * kLanes);
   }
   VITFAST_INLINE void advance(int words) { a += words, b += kPacked ? kGroup : b_step; }
+  VITFAST_INLINE void skip(int64_t steps) { a += steps, b += steps * kGroup; }  // packed, and of one word
 };
 
 template <class Sums, int kRows, int kVectors>
@@ -51,14 +52,19 @@ VITFAST_INLINE void store_sums(Sums (&sums)[kRows][kVectors], Matrix c, bool acc
   }
 }
 
-template <class Dot>
+template <class Dot, bool kOnlyLive = false>
 struct VectorTile {
+  using Live = VectorTile<Dot, true>;
+
   template <int kRows, int kVectors, bool kPacked>
   static VITFAST_INLINE void multiply(Block& block, int64_t first_row, int64_t column) {
     typename Dot::Sums sums[kRows][kVectors];
     VITFAST_EACH(i, kRows * kVectors) sums[i / kVectors][i % kVectors] = typename Dot::Sums{};
     Cursor<kPacked> at(block, first_row, column);
+    const Cursor<kPacked> first = at;
+    const int32_t* live = block.live;
     const auto step = [&]() __attribute__((always_inline)) {
+      if constexpr (kOnlyLive) at = first, at.skip(*++live);
       VITFAST_EACH(half, Dot::kHalves) {
         Floats weights[kVectors];
         VITFAST_EACH(i, kVectors) weights[i] = in_register(Dot::weights(at.weights(i), half));
@@ -69,7 +75,7 @@ struct VectorTile {
       }
       at.advance(Dot::kInputWords);
     };
-    int64_t left = block.steps;
+    int64_t left = kOnlyLive ? *live : block.steps;
     if constexpr (kPacked) {
       for (; left >= kTurnSteps; left -= kTurnSteps) {
         block.ahead.advance();
@@ -145,6 +151,7 @@ constexpr Unit vector_unit(const char* name) {
     unit.multiply_any = [](Block& block, Prefetcher* prefetcher) {
       multiply_across<Tile>(block, prefetcher, 0);
     };
+    if constexpr (requires { typename Tile::Live; }) unit.multiply_live = multiply_tile<typename Tile::Live>;
   }
   return unit;
 }

@@ -15,6 +15,11 @@ def wants_paired_weights() -> bool:
     return (native := extension()) is not None and native.units()["int8"] == "vpmaddubsw"
 
 
+def has_bf16_vectors() -> bool:
+    """Whether a vector instruction multiplies pairs of bf16 faster than another does float32."""
+    return (native := extension()) is not None and native.units()["bfloat16"] == "vdpbf16ps"
+
+
 def torch_is_faster(rows: int, weights: int, dtype: torch.dtype, trains: bool) -> bool:
     """For a plain weight of `weights` values."""
     return (trains and rows * weights < _SMALLEST_TRAINED) or (

@@ -12,6 +12,7 @@ from vitfast.ops._backends import extension
 from vitfast.ops._linear.layout import Operand
 from vitfast.ops._linear.packed import PackedWeight
 from vitfast.ops._linear.reference import ACTIVATION_CODES
+from vitfast.ops._linear.table import has_bf16_vectors
 from vitfast.ops._program import steps as words
 from vitfast.ops._program.grids import Grid, grid_after
 from vitfast.ops._program.kernel import PackedKernel
@@ -78,7 +79,7 @@ class Assembly:
         self._made_in: dict[Buffer, torch.dtype] = {}  # the dtype of the last weight on the way to a buffer
         self._weights: list[Tensor | PackedWeight | PackedKernel] = []
         self._readers = Counter([result, *itertools.chain(*map(words.reads, steps))])
-        self._only_in_bf16 = Counter(step.x for step in steps if _is_bf16_product(step))
+        self._only_in_bf16 = Counter(step.x for step in steps if _reads_bf16(step))
         self._pass_space = TOKENS
         for index, step in enumerate(steps):
             try:
@@ -176,10 +177,7 @@ class Assembly:
         residual = self._residual(step.residual, x.space, width)
         if step.gated:
             self._multiply(gate := Buffer(x.space, width, width), x, weights[1], factor=factor)
-        out = self._write(step.outs, x.space, width)
-        rounded = _rounded_words(torch.bfloat16, width)
-        if 2 * rounded == width and self._only_in_bf16[step.outs[0]] == self._readers[step.outs[0]]:
-            out.words, self._rounded[out, torch.bfloat16] = rounded, out  # the epilogue rounds it
+        out = self._write_for_readers(step.outs, x.space, width)
         self._multiply(out, x, weights[0], step.activation, gate, None if gate else factor, residual)
 
     def _multiply(
@@ -192,19 +190,17 @@ class Assembly:
         factor: Tensor | None = None,
         residual: object = _ABSENT,
         rectifies: bool = False,
+        skips_zeros: bool = False,
     ) -> None:
         weight, bias = dense
         shape = out.width, x.width
         require(weight.shape == shape, f"a weight must have shape {shape}, not {tuple(weight.shape)}")
         operand = self._operand(weight)
         dtype = operand.values.dtype
-        if (x, dtype) not in self._rounded and (count := _rounded_words(dtype, x.width)):
-            self._rounded[x, dtype] = Buffer(x.space, x.width, count)
-            self._emit("Round", out=self._rounded[x, dtype], x=x, dtype=_DTYPE_CODES[dtype])
         self._emit(
             "Multiply",
             out=out,
-            x=self._rounded.get((x, dtype), x),
+            x=self._round(x, dtype),
             gate=gate or _ABSENT,
             residual=residual,
             weight=operand,
@@ -212,9 +208,27 @@ class Assembly:
             factor=factor,
             activation=ACTIVATION_CODES[activation],
             rectifies=bool(rectifies),
-            rounds_out=self._rounded.get((out, torch.bfloat16)) is out,
+            skips_zeros=skips_zeros,
+            rounds_out=self._is_rounded(out),
         )
         self._made_in[out] = dtype
+
+    def _round(self, x: Buffer, dtype: torch.dtype) -> Buffer:
+        """The rows that weights of this dtype are multiplied by."""
+        if (x, dtype) not in self._rounded and (count := _rounded_words(dtype, x.width)):
+            self._rounded[x, dtype] = Buffer(x.space, x.width, count)
+            self._emit("Round", out=self._rounded[x, dtype], x=x, dtype=_DTYPE_CODES[dtype])
+        return self._rounded.get((x, dtype), x)
+
+    def _write_for_readers(self, outs: Sequence[str], space: int, width: int) -> Buffer:
+        """If all of them read bf16, the instruction that writes the buffer is to round it."""
+        out, rounded = self._write(outs, space, width), _rounded_words(torch.bfloat16, width)
+        if 2 * rounded == width and self._only_in_bf16[outs[0]] == self._readers[outs[0]]:
+            out.words, self._rounded[out, torch.bfloat16] = rounded, out
+        return out
+
+    def _is_rounded(self, out: Buffer) -> bool:
+        return self._rounded.get((out, torch.bfloat16)) is out
 
     def _attention(self, step: words.Attention) -> None:
         q, k = self._read(step.q), self._read(step.k, space=TOKENS)
@@ -243,15 +257,20 @@ class Assembly:
         space = self._space_after(step, x.space)
         bias = self._vector("bias", step.bias, kernel.outputs)
         residual = self._residual(step.residual, space, kernel.outputs)
-        out = self._write(step.outs, space, kernel.outputs)
-        if kernel.matrix is not None and kernel.size == 1 and space == x.space:
-            self._multiply(out, x, words.Dense(kernel.matrix, bias), residual=residual, rectifies=step.relu)
+        out = self._write_for_readers(step.outs, space, kernel.outputs)
+        if kernel.matrix is not None and _is_pointwise(step):
+            dense = words.Dense(kernel.matrix, bias)
+            self._multiply(out, x, dense, residual=residual, rectifies=step.relu, skips_zeros=True)
             return
+        if _reads_bf16(step):
+            require(has_bf16_vectors(), "its kernel was packed for another instruction set")
+            x = self._round(x, torch.bfloat16)
         self._weights.append(kernel.matrix or kernel)
         self._emit(
             "Convolve",
             **{"out": out, "x": x, "residual": residual, "weight": self._borrow_all(kernel.operand)},
             **{"bias": bias, "window": window, "groups": kernel.groups, "relu": bool(step.relu)},
+            rounds_out=self._is_rounded(out),
         )
 
     def _maxpool(self, step: words.MaxPool) -> None:
@@ -271,11 +290,12 @@ class Assembly:
         self._pass_space = space
         self._emit(
             "RoiAlign",
-            out=self._write(step.outs, space, width),
+            out=(out := self._write_for_readers(step.outs, space, width)),
             **{"map_input": map_input, "boxes_input": boxes_input},
             **{"bins": step.bins, "samples": step.samples, "stride": step.stride},
             bias=self._vector("bias", step.bias, width),
             relu=bool(step.relu),
+            rounds_out=self._is_rounded(out),
         )
 
     def _mean(self, step: words.Mean) -> None:
@@ -367,7 +387,14 @@ def _rounded_words(dtype: torch.dtype, width: int) -> int:
     return native.rounded_words(_DTYPE_CODES[dtype], width)
 
 
-def _is_bf16_product(step: Step | GridStep) -> bool:
+def _is_pointwise(step: words.Convolution) -> bool:
+    return (step.kernel.size, step.stride, step.padding) == (1, 1, 0)
+
+
+def _reads_bf16(step: Step | GridStep) -> bool:
+    if isinstance(step, words.Convolution):  # windows are gathered as float32
+        is_in_place = step.kernel.groups > 1 or _is_pointwise(step)
+        return is_in_place and step.kernel.operand.values.dtype == torch.bfloat16
     if not isinstance(step, words.Product):
         return False
     values = (w.operand.values if isinstance(w, PackedWeight) else w for w, _ in step.weights)

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from vitfast.ops._checks import check_tensor
 from vitfast.ops._linear.layout import Operand
 from vitfast.ops._linear.packed import PackedWeight
+from vitfast.ops._linear.table import has_bf16_vectors
 
 _MOST_LANES = 16
 
@@ -14,8 +15,9 @@ _MOST_LANES = 16
 class PackedKernel:
     """A copy of a square convolution's weight, laid out once for a `Convolution` step.
 
-    A dense one is a packed matrix, with a column for each tap and then channel. A grouped one is float32
-    (groups, taps, a group's inputs, its outputs padded to whole vectors), whatever the precision.
+    A dense one is a packed matrix, with a column for each tap and then channel. A grouped one is as
+    csrc/cpu/kernels/grouped_convolution.h reads it. It is float32, or for a lower precision bf16, if the
+    processor's vectors multiply that faster.
 
     Args:
         weight: (outputs, inputs / groups, size, size).
@@ -34,9 +36,13 @@ class PackedKernel:
         taps = weight.detach().float().flatten(2).transpose(1, 2)
         self.matrix = PackedWeight(taps.flatten(1), precision) if groups == 1 else None
         if self.matrix is None:
-            taps = taps.unflatten(0, (groups, -1)).permute(0, 2, 3, 1)
-            padded = F.pad(taps, (0, -taps.shape[3] % _MOST_LANES))
-            self.operand = Operand(padded.clone(memory_format=torch.contiguous_format))
+            in_pairs = precision is not None and inputs % 2 == 0 and has_bf16_vectors()
+            words = taps.bfloat16().contiguous().view(torch.int32) if in_pairs else taps
+            words = words.unflatten(0, (groups, -1)).permute(0, 2, 3, 1)
+            words = F.pad(words, (0, -words.shape[3] % _MOST_LANES)).clone(
+                memory_format=torch.contiguous_format
+            )
+            self.operand = Operand(words.view(torch.bfloat16) if in_pairs else words)
         else:
             self.operand = self.matrix.operand
         self.nbytes = sum(tensor.nbytes for tensor in self.operand if isinstance(tensor, Tensor))
