@@ -9,7 +9,7 @@ validation:
 nav:
   - Home: index.md
   - Start: [install.md, tutorial.md, supported.md]
-  - Tasks: [serve.md, precision.md, training.md, gpu.md, oscar.md, experiments.md]
+  - Tasks: [serve.md, Search photos: search.md, precision.md, training.md, gpu.md, oscar.md, experiments.md]
   - Models: [vit-and-bert.md, vit-bert.md, vinvl.md]
   - Kernels: [ops.md, nms.md, gradient-mask.md]
   - Reference: [reference.md, commands.md, formats.md, limits.md, performance.md]

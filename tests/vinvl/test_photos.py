@@ -139,10 +139,14 @@ def test_int8_changes_the_scores_a_little(vitfast, models, detector, photos, com
 
 def test_the_detectors_precisions(vitfast, detector, photos, tmp_path):
     line = "extract", photos / "photo_001.png", "--detector", detector, "--out", tmp_path, "--precision"
-    assert "float32 or bfloat16" in vitfast(*line, "int8", status=1).err
     assert "contradicts --dtype float16" in vitfast(*line, "float32", "--dtype", "float16", status=1).err
-    vitfast(*line, "bfloat16")
-    assert json.loads((tmp_path / "test.extract.json").read_text())["dtype"] == "bfloat16"
+    features = set()
+    for precision in ("float32", "bfloat16", "int8"):
+        vitfast(*line, precision, "--name", precision, "--device", "cpu")
+        assert json.loads((tmp_path / f"{precision}.extract.json").read_text())["dtype"] == precision
+        features.add((tmp_path / f"{precision}.feature.tsv").read_text())
+    assert len(features) == 3
+    assert "with other dtype" in vitfast(*line, "float32", "--name", "int8", status=1).err
 
 
 @pytest.mark.gpu

@@ -4,7 +4,6 @@ import argparse
 import sys
 from typing import Any
 
-import torch
 from tqdm import tqdm
 
 from vitfast.cli._options import (
@@ -50,13 +49,6 @@ def add_extractor_options(parser: argparse.ArgumentParser, default_filter: str) 
     add_precision_option(parser)
 
 
-def detector_dtype(args: argparse.Namespace) -> torch.dtype:
-    """Of its convolutions. Beside OSCAR+ in int8, they keep `--dtype`."""
-    if (precision := precision_from(args)) == "int8" and not hasattr(args, "model"):
-        raise ValueError("--precision int8 is for encoders: the detector runs in float32 or bfloat16")
-    return torch.bfloat16 if precision == "bfloat16" else args.dtype
-
-
 def extractor_options(args: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `RegionExtractor`. There is no default detector, since no official copy is online."""
     if args.detector is None:
@@ -67,7 +59,7 @@ def extractor_options(args: argparse.Namespace) -> dict[str, Any]:
         name: getattr(args, name) for name in ("detector", "label_map", "nms_filter", "device", "white")
     }
     given = {name: value for name, value in options.items() if value is not None}
-    return given | {"dtype": detector_dtype(args), "overrides": dict(args.set)}
+    return given | {"dtype": args.dtype, "precision": precision_from(args), "overrides": dict(args.set)}
 
 
 def report(message: str) -> None:

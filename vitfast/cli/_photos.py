@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from vitfast.cli._detector_options import add_extractor_options, extractor_options, report
-from vitfast.cli._options import Subcommands, positive, precision_from, printable
+from vitfast.cli._options import Subcommands, positive, printable
 from vitfast.io import find_images, open_image
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
             f"`vitfast oscar finetune {args.task}` writes; {_WHERE_FROM[args.task]}."
             + ("" if args.detector else f" --detector is missing too. {WHAT_TO_GET}")
         )
-    return {"model": args.model, "precision": precision_from(args), **extractor_options(args)}
+    return {"model": args.model, **extractor_options(args)}
 
 
 def _caption(args: argparse.Namespace) -> int:

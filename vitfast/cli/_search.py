@@ -93,7 +93,7 @@ def _matcher(args: argparse.Namespace) -> "Matcher | None":
     from vitfast.vinvl import Matcher
 
     if args.model is not None:
-        return Matcher(args.model, precision=precision_from(args), **extractor_options(args))
+        return Matcher(args.model, **extractor_options(args))
     if given := [name for name in _FOR_RANKING_AGAIN if getattr(args, name) not in (None, [])]:
         raise ValueError(f"--{given[0].replace('_', '-')} is for ranking again, which needs --model")
     return None

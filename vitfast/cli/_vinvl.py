@@ -6,7 +6,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from vitfast.cli._detector_options import add_set_option, detector_dtype
+from vitfast.cli._detector_options import add_set_option
 from vitfast.cli._no_effect import warn_of_no_effect
 from vitfast.cli._options import (
     Subcommands,
@@ -14,6 +14,7 @@ from vitfast.cli._options import (
     add_precision_option,
     add_white_option,
     positive,
+    precision_from,
     printable,
 )
 from vitfast.cli._training import add_training_options, settings_from
@@ -156,10 +157,11 @@ def _add_evaluate(parser: argparse.ArgumentParser) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    from vitfast.vinvl import AttrRCNN
+    from vitfast.vinvl import AttrRCNN, freeze_detector
 
-    run, dtype = Run(settings_from(args)), detector_dtype(args)
-    model = AttrRCNN.from_pretrained(args.detector, dict(args.set)).to(run.device)._freeze(dtype)
+    run, precision = Run(settings_from(args)), precision_from(args)
+    model = AttrRCNN.from_pretrained(args.detector, dict(args.set)).to(run.device)
+    freeze_detector(model, args.dtype, precision)
     metrics = _evaluation(model, args.annotations, args.images, args, dict(args.set))(model, run)
     if run.rank == 0:
         print(json.dumps(metrics, indent=2))

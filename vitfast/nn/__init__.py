@@ -21,7 +21,15 @@ from vitfast.nn._encode import encode
 from vitfast.nn._encoder import Encoder, encoder_of
 from vitfast.nn._explain import explain
 from vitfast.nn._frozen import PRECISIONS, Frozen, mark_frozen, unfreeze
-from vitfast.nn._gate import Refusal, is_hooked, is_plain, is_tokenwise, is_unpatched
+from vitfast.nn._gate import (
+    Refusal,
+    container_refusal,
+    is_hooked,
+    is_ordinary,
+    is_plain,
+    is_tokenwise,
+    is_unpatched,
+)
 from vitfast.nn._inputs import attention_mask_4d, check_text, picked
 from vitfast.nn._interpreter import run_by_ops
 from vitfast.nn._layouts import Encoded, Rows

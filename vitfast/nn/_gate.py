@@ -162,7 +162,7 @@ def as_embeddings(
     if any(map(as_dropout, after)):  # or a hook on a table, such as checkpointing's, would change its mask
         return None
     for table in tables.values():
-        if not (is_plain(table, nn.Embedding) and _is_ordinary(table.weight)):
+        if not (is_plain(table, nn.Embedding) and is_ordinary(table.weight)):
             return None
         if table.max_norm is not None or table.sparse or table.scale_grad_by_freq:
             return None
@@ -194,7 +194,7 @@ def attention_registries() -> list[dict[str, Callable[..., Any]]]:
 
 
 def as_dense(module: object) -> Dense | None:
-    is_known = is_plain(module, nn.Linear) and _is_ordinary(module.weight) and _is_ordinary(module.bias)
+    is_known = is_plain(module, nn.Linear) and is_ordinary(module.weight) and is_ordinary(module.bias)
     return Dense(module.weight, module.bias) if is_known else None  # type: ignore[attr-defined]
 
 
@@ -209,7 +209,7 @@ def as_norm(module: Any) -> Norm | None:
         getattr(module, _RMS_NORMS.get(name, "eps")),
     )
     shape = module.normalized_shape if hasattr(module, "normalized_shape") else weight.shape
-    if len(shape) != 1 or eps is None or not (_is_ordinary(weight) and _is_ordinary(bias)):
+    if len(shape) != 1 or eps is None or not (is_ordinary(weight) and is_ordinary(bias)):
         return None
     return Norm(("",), "", shape[0], weight, bias, eps, rms=name in _RMS_NORMS)
 
@@ -230,7 +230,7 @@ def as_factor(module: Any) -> Tensor | None:
     """A layer scale's."""
     name = _known_as(module)
     factor = getattr(module, _LAYER_SCALES[name]) if name in _LAYER_SCALES else None
-    return factor if _is_ordinary(factor) else None
+    return factor if is_ordinary(factor) else None
 
 
 def as_dropout(module: Any) -> float | None:
@@ -249,11 +249,11 @@ def is_tokenwise(module: Any) -> bool:
     if not (is_lora or name in _TOKENWISE):
         return False
     if name == "torch.Linear":  # a quantized weight may take its input's scale from all the tokens
-        return _is_ordinary(module.weight)
+        return is_ordinary(module.weight)
     return all(is_tokenwise(child) for child in module.children())
 
 
-def _is_ordinary(tensor: Tensor | None) -> bool:
+def is_ordinary(tensor: Tensor | None) -> bool:
     """False for a subclass with arithmetic of its own, such as a quantized weight, or a sparse tensor."""
     if tensor is None or type(tensor) is WatchedParameter:
         return True

@@ -10,7 +10,7 @@ from vitfast.vinvl._drawing import contact_sheet
 from vitfast.vinvl._evaluation import Evaluation
 from vitfast.vinvl._extraction import Extraction, keyed_images
 from vitfast.vinvl._extractor import RegionExtractor
-from vitfast.vinvl._model import AttrRCNN
+from vitfast.vinvl._model import AttrRCNN, freeze_detector
 from vitfast.vinvl._photo_index import Hit, PhotoIndex
 from vitfast.vinvl._photos import Answerer, Captioner, Matcher, Scored, checked_texts
 from vitfast.vinvl._recipe import Recipe

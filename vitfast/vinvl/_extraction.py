@@ -157,7 +157,7 @@ class Extraction:
             "captions": self.captions and self.captions.name,
             "pictures": hashlib.sha256(json.dumps(listing).encode()).hexdigest(),
             "boxes": self._boxes and fingerprint(x.tolist() for x in self._boxes.values()),
-            "dtype": str(extractor.dtype).removeprefix("torch."),
+            "dtype": extractor.arithmetic,
             "white": extractor.white,
             "network": fingerprint(extractor.model),
             **extractor.identity(),

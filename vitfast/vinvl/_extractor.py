@@ -46,12 +46,14 @@ class RegionExtractor:
         label_map: a file of names, if none lies beside the weights.
         device: by default a GPU if there is one.
         dtype: of the convolutions. Scores and boxes are computed in float32.
+        precision: of their products, as for `vitfast.freeze`: "float32", "bfloat16" or "int8".
         batch_size: the most pictures in one pass. Only those of one size share a pass, since padding would
             make a picture's features depend on its neighbours.
         white: the value of white in pictures of 16 bits or more, such as 4095.
     """
 
     white: float | None = None
+    precision: str | None = None
 
     def __init__(
         self,
@@ -62,6 +64,7 @@ class RegionExtractor:
         label_map: str | os.PathLike[str] | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype = torch.float32,
+        precision: str | None = None,
         batch_size: int | None = None,
         white: float | None = None,
     ) -> None:
@@ -85,7 +88,8 @@ class RegionExtractor:
                 f"the label map has {len(names.classes)} classes, but the detector ids 1 to {classes - 1}"
             )
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        self.model, self.label_map = freeze_detector(model.to(device), dtype, None), names
+        self.model, self.label_map = freeze_detector(model.to(device), dtype, precision), names
+        self.precision = precision
         self.dtype, self.width = dtype, model.roi_heads.box.feature_extractor.width + POSITION_VALUES
         self.batch_size = batch_size or (1 if device.type == "cpu" else 8)
 
@@ -157,9 +161,14 @@ class RegionExtractor:
             "settings": json.loads(json.dumps(settings, default=str)),
         }
 
+    @property
+    def arithmetic(self) -> str:
+        """The name of the type in which the convolutions multiply."""
+        return self.precision or str(self.dtype).removeprefix("torch.")
+
     def digest(self) -> str:
         """A digest of all that decides a picture's regions, with every weight."""
-        return fingerprint(self.model, self.identity(), str(self.dtype), self.white)
+        return fingerprint(self.model, self.identity(), self.arithmetic, self.white)
 
     def _load(self, picture: Picture, boxes: Any, must_fit: bool = False) -> _Loaded:
         pixels = prepare(self.model.cfg, image := open_picture(picture, self.white))

@@ -1,14 +1,17 @@
 """The heads: stage 5 over each region, then its class, box and attributes."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from vitfast.nn import is_plain
+from vitfast.nn import Refusal, container_refusal, is_plain
 from vitfast.vinvl._config import STRIDE, Config
-from vitfast.vinvl._layers import Folded, is_pointwise, narrowed, normal, pointwise, precisely
+from vitfast.vinvl._frozen import Part, Run, in_order
+from vitfast.vinvl._layers import Folded, is_pointwise, normal, pointwise, precisely
+from vitfast.vinvl._lowering import RegionProgram, openers
 from vitfast.vinvl._resnet import Bottleneck, make_stage, stage_width
 from vitfast.vinvl._roi_align import RegionGrid
 
@@ -16,7 +19,7 @@ from vitfast.vinvl._roi_align import RegionGrid
 _CHUNK_VALUES = {"cpu": 2**23, "other": 2**27}
 
 
-class RegionFeatures(nn.Module):
+class RegionFeatures(Part):
     """ROIAlign, stage 5 and the mean over positions: two thirds of the detector's arithmetic as published."""
 
     def __init__(self, cfg: Config) -> None:
@@ -32,8 +35,24 @@ class RegionFeatures(nn.Module):
         if not len(joined):
             return joined.new_zeros(0, self.width)
         images = torch.cat([torch.full_like(own[:, 0], i, dtype=torch.int64) for i, own in enumerate(boxes)])
-        with narrowed(self.head, features):
-            return self._in_chunks(features, joined / STRIDE, images)
+        cells = joined / STRIDE
+        if (pooled := self._native(features, torch.cat([images[:, None], cells.float()], 1))) is not None:
+            return pooled
+        with self._narrowed(features):
+            return self._in_chunks(features, cells, images)
+
+    def _settings(self) -> tuple[int, int]:
+        return self.bins, self.samples
+
+    def _runs(self) -> list[Run]:
+        if refusal := container_refusal(self.head, {"": nn.Sequential}):
+            return [Run({"head": self.head}, refusal)]
+        members = list(in_order(self.head, "head."))
+        refusal = next((Refusal(f"of {name}, {why.reason}") for name, _, why in members if why), None)
+        if not (members and openers(members[0][1])):
+            refusal = refusal or Refusal("it does not open with two 1 x 1 convolutions")
+        lower = functools.partial(RegionProgram, bins=self.bins, samples=self.samples)
+        return [Run({name: module for name, module, _ in members} or {"head": self.head}, refusal, lower)]
 
     def _in_chunks(self, features: Tensor, boxes: Tensor, images: Tensor) -> Tensor:
         grid = RegionGrid(boxes, images, features.shape[2:], self.bins, self.samples)

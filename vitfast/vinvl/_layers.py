@@ -1,7 +1,6 @@
 """Convolutions with their frozen batch norms folded in, and what keeps box arithmetic in float32."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
@@ -93,16 +92,6 @@ def fold(conv: nn.Module, norm: nn.Module) -> Layer:
 
 def in_dtype_of(module: nn.Module, x: Tensor) -> Tensor:
     return x.to(next((param.dtype for param in module.parameters() if param.is_floating_point()), x.dtype))
-
-
-def narrowed(part: nn.Module, x: Tensor) -> AbstractContextManager[object]:
-    """In which torch runs a part that was frozen in bfloat16."""
-    frozen = vars(part).get("_frozen")
-    return (
-        torch.autocast(x.device.type, torch.bfloat16)
-        if frozen and frozen.precision == "bfloat16"
-        else nullcontext()
-    )
 
 
 def precisely(layer: nn.Module, x: Tensor) -> Tensor:

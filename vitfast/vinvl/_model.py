@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from vitfast.io import check_memory
 from vitfast.vinvl import _checkpoints, _filters, _losses
+from vitfast.vinvl._backbone import Backbone, make_backbone
 from vitfast.vinvl._boxes import BoxList
 from vitfast.vinvl._checkpoints import LabelMap
 from vitfast.vinvl._config import make_config
 from vitfast.vinvl._heads import AttributePredictor, BoxPredictor, Head, RegionFeatures
 from vitfast.vinvl._inputs import as_batch, checked_targets
-from vitfast.vinvl._layers import narrowed
 from vitfast.vinvl._proposals import ProposalNetwork, propose
-from vitfast.vinvl._resnet import make_backbone, stage_width
+from vitfast.vinvl._resnet import stage_width
 
 
 class AttrRCNN(nn.Module):
@@ -103,8 +103,7 @@ class AttrRCNN(nn.Module):
             what, size = f"a batch of shape {tuple(batch.shape)}", batch.nbytes * stage_width(cfg, 1) // 16
             check_memory(what, size, "the batch size, or the INPUT.MIN_SIZE and MAX_SIZE settings")
         given = checked_targets(cfg, targets, sizes, False) if cfg.MODEL.RPN.FORCE_BOXES else []
-        with narrowed(self.backbone, batch):
-            features = self.backbone(batch)
+        features = self.backbone(batch)
         if cfg.MODEL.RPN.FORCE_BOXES:
             return self._detect(features, [target.bbox.to(device) for target in given], sizes)
         limits = torch.tensor(sizes, dtype=torch.float32, device=device)
@@ -138,8 +137,10 @@ class AttrRCNN(nn.Module):
             result.extra_fields.update(attr_labels=labels, attr_scores=scores)
         return results
 
-    def _freeze(self, dtype: torch.dtype | None = None) -> Self:
-        return self if dtype is None else freeze_detector(self, dtype, None)
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        if type(self.backbone) is nn.Sequential and hasattr(self.backbone, "body"):  # of an earlier release
+            self.backbone.__class__ = Backbone
 
 
 def freeze_detector(model: AttrRCNN, dtype: torch.dtype, precision: str | None) -> AttrRCNN:
@@ -147,11 +148,8 @@ def freeze_detector(model: AttrRCNN, dtype: torch.dtype, precision: str | None) 
     from vitfast import freeze
 
     if dtype not in (torch.float32, torch.bfloat16):
-        for part in (
-            model.backbone,
-            model.rpn.head.conv,
-            *filter(lambda x: isinstance(x, RegionFeatures), model.modules()),
-        ):
+        stages = [module for module in model.modules() if isinstance(module, RegionFeatures)]
+        for part in (model.backbone, model.rpn.head.conv, *stages):
             part.to(dtype)
     return freeze(model, precision=precision or ("bfloat16" if dtype == torch.bfloat16 else None))
 

@@ -53,7 +53,8 @@ class _Reader:
             stored = dict(trained_on.settings) if trained_on else {}
             usual = stored.pop("MODEL.ROI_HEADS.NMS_FILTER", 2)
             overrides = {**stored, **(options.pop("overrides", None) or {})}
-            detector = RegionExtractor(detector, **{"nms_filter": usual, **options}, overrides=overrides)
+            options = {"nms_filter": usual, **options}
+            detector = RegionExtractor(detector, overrides=overrides, precision=precision, **options)
         elif options:
             raise TypeError(f"{', '.join(options)} cannot change a RegionExtractor that is built already")
         self.extractor = detector
@@ -87,7 +88,7 @@ class Captioner(_Reader):
     Args:
         model: an OSCAR+ captioning checkpoint, as a folder or a Hugging Face name.
         detector: a `RegionExtractor`, or what makes one with `options`.
-        options: arguments of `RegionExtractor`, and `precision`, with which OSCAR+ is frozen.
+        options: arguments of `RegionExtractor`, of which `precision` holds for OSCAR+ too.
     """
 
     _task = "caption"

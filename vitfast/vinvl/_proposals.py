@@ -6,7 +6,9 @@ from torch import Tensor, nn
 from vitfast import ops
 from vitfast.vinvl import _boxes
 from vitfast.vinvl._config import STRIDE, Config
-from vitfast.vinvl._layers import WideBuffers, narrowed, normal, precisely
+from vitfast.vinvl._frozen import Part, Run
+from vitfast.vinvl._layers import WideBuffers, normal, precisely
+from vitfast.vinvl._lowering import refusal_of
 
 
 class AnchorGenerator(nn.Module):
@@ -26,7 +28,7 @@ class AnchorGenerator(nn.Module):
         return (torch.cartesian_prod(ys, xs)[:, None, [1, 0, 1, 0]] + cell).flatten(0, 1)
 
 
-class ProposalHead(nn.Module):
+class ProposalHead(Part):
     def __init__(self, channels: int, anchors: int) -> None:
         super().__init__()
         self.conv = normal(nn.Conv2d(channels, channels, 3, padding=1), 0.01)
@@ -35,10 +37,15 @@ class ProposalHead(nn.Module):
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Objectness logits (B,N) and deltas (B,N,4), in the anchors' order."""
-        with narrowed(self.conv, features):
-            hidden = self.conv(features).relu()
+        if (hidden := self._native(features)) is None:
+            with self._narrowed(features):
+                hidden = self.conv(features)
+        hidden = hidden.relu()
         logits, deltas = (precisely(f, hidden).permute(0, 2, 3, 1) for f in (self.cls_logits, self.bbox_pred))
         return logits.flatten(1), deltas.reshape(len(features), -1, 4)
+
+    def _runs(self) -> list[Run]:
+        return [Run({"conv": self.conv}, refusal_of(self.conv))]
 
 
 class ProposalNetwork(nn.Module):

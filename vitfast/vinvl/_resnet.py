@@ -1,6 +1,5 @@
 """ResNet and ResNeXt with frozen batch norms. Activations are channels-last throughout."""
 
-from collections import OrderedDict
 from typing import NamedTuple
 
 import torch
@@ -8,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vitfast.nn import is_plain
-from vitfast.vinvl._config import BLOCKS, Config
+from vitfast.vinvl._config import Config
 from vitfast.vinvl._layers import FrozenBatchNorm2d, Layer, fold, in_dtype_of, normal
 
 # Frozen norms cannot rescale, so a network that starts from random weights needs these to keep unit variance.
@@ -89,13 +88,3 @@ def make_stage(cfg: Config, stage: int, blocks: int, dilation: int = 1) -> nn.Se
     first = Bottleneck(cfg, stage, stage_width(cfg, stage - 1), stride, dilation)
     rest = (Bottleneck(cfg, stage, stage_width(cfg, stage), 1, dilation) for _ in range(blocks - 1))
     return nn.Sequential(first, *rest)
-
-
-def make_backbone(cfg: Config) -> nn.Sequential:
-    """Images (B,3,H,W) to a feature map at a sixteenth of their size."""
-    parts: OrderedDict[str, nn.Module] = OrderedDict(stem=Stem(cfg))
-    for stage, blocks in enumerate(BLOCKS[cfg.MODEL.BACKBONE.CONV_BODY], 1):
-        parts[f"layer{stage}"] = make_stage(cfg, stage, blocks)
-    for part in list(parts.values())[: cfg.MODEL.BACKBONE.FREEZE_CONV_BODY_AT]:
-        part.requires_grad_(False)
-    return nn.Sequential(OrderedDict(body=nn.Sequential(parts)))
