@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 from tests.support import mock_gpu
 from tests.support.fences import Fences
 from tests.support.targets import ENCODER_TARGETS, EXACT_TARGETS, MAIN_TARGETS, NATIVE_TARGETS
-from vitfast.ops import _backends, _library, _signatures
+from vitfast.ops import _backends, _library, _signatures, _verification
 
 pytest_plugins = ["tests.support.mock_gpu.plugin"] if mock_gpu.IS_ACTIVE else []
 
@@ -27,6 +27,8 @@ def pytest_runtest_setup(item):
 def fresh_state(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(_backends, "_announced", set())
+    monkeypatch.setattr(_backends, "_given_up", set())
+    monkeypatch.setattr(_verification, "failed_ops", set())
     monkeypatch.setenv("VITFAST_VERIFY", "0")  # or waits and launches would depend on what is known on disk
     _signatures.forget()
 

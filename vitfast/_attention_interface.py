@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, nn
 
 from vitfast import ops
@@ -51,13 +52,15 @@ def _takes_attention_functions(model: type[PreTrainedModel]) -> bool:
     return model._supports_sdpa and family._can_set_attn_implementation()
 
 
-def _mask(*, q_length: int, allow_is_causal_skip: bool = True, **options: object) -> Tensor | None:
+def _mask(
+    *, q_length: int, device: torch.device | str = "cpu", allow_is_causal_skip: bool = True, **options: object
+) -> Tensor | None:
     """SDPA's, with causality written out. A module's `is_causal` does not always say what its mask would."""
     from transformers.masking_utils import sdpa_mask
 
-    return sdpa_mask(
-        q_length=q_length, allow_is_causal_skip=allow_is_causal_skip and q_length == 1, **options
-    )
+    ops.give_up_failed_kernels()  # a model makes its mask before its first layer
+    skips = allow_is_causal_skip and (q_length == 1 or ops.left_to_torch("attention", torch.device(device)))
+    return sdpa_mask(q_length=q_length, device=device, allow_is_causal_skip=skips, **options)
 
 
 def _attention(
@@ -75,6 +78,11 @@ def _attention(
         raise ValueError(
             f"attn_implementation={_NAME!r} cannot apply {given[0]}, which {type(module).__name__} uses"
         )
+    if ops.left_to_torch("attention", query.device):
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+        settings = dropout, scaling, is_causal
+        return sdpa_attention_forward(module, query, key, value, attention_mask, *settings)
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     # A mask has the causality in it, and a lone query is the last token, which sees every key.
     is_causal = bool(is_causal and attention_mask is None and query.shape[2] > 1)

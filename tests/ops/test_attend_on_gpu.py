@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import vitfast
 from tests.ops.test_attend import FORMS, WIDTH, by_hand, problem, with_gradients
 from tests.support import mock_gpu
 from tests.support.mock_gpu import flash
@@ -32,7 +33,6 @@ def kernels(monkeypatch):
     note("ours", op.forward, "_launch")
     note("flash", torch_kernels, "flash_forward")
     note("sdpa", torch_kernels, "sdpa")
-    monkeypatch.setattr(sequences, "_failed", set())
     return names
 
 
@@ -56,7 +56,7 @@ def check(kernel, kernels, lengths, dtype, form):
     with torch.no_grad():
         assert torch.equal(seeded(ops.attend), expected[0])
         assert torch.equal(seeded(ops.attend_forward, False)[0], expected[0])
-        if ops.has_attend_backward(qkv[0], WIDTH, arguments[0], 0.3):
+        if ops.has_attend_backward(qkv[0], WIDTH, arguments[0]):
             out, saved = seeded(ops.attend_forward, True)
             found = out, *ops.attend_backward(out, saved, *arguments, 0.3)
             torch.testing.assert_close(found, expected, **tolerance)
@@ -106,11 +106,13 @@ def test_ours_serves_up_to_its_longest_win(monkeypatch, lengths, peer):
 @pytest.mark.parametrize("cause", ["no Triton", "a failed check"])
 def test_sequences_stay_padded_for_sdpa(kernels, monkeypatch, cause, form):
     like = torch.empty(0, device="cuda")
-    assert ops.attends_packed(like, WIDTH, False, False, 0.0)
+    assert ops.attends_packed(like, WIDTH)
     if cause == "no Triton":
         monkeypatch.setattr(_backends, "_triton_problem", lambda: "Triton is not installed")
         _signatures.forget()
     else:
-        monkeypatch.setattr(_verification.on_card(like.device), "failed_ops", {"attention"})
-    assert not ops.attends_packed(like, WIDTH, False, False, 0.0)
+        _verification.failed_ops.add("attention")
+        ops.give_up_failed_kernels()
+    with pytest.warns(vitfast.FallbackWarning, match="left to torch"):
+        assert not ops.attends_packed(like, WIDTH)
     check("sdpa", kernels, PADDED, F32, form)

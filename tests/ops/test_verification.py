@@ -154,7 +154,7 @@ def test_a_kernel_that_ends_its_process_is_not_tried_again(target, card, monkeyp
     with pytest.warns(vitfast.FallbackWarning, match=f"ended while trying it; delete {card().folder}"):
         normalise(target)
     assert len(launches) == 2
-    assert _verification.has_failed("add_layer_norm", torch.device(target.device))
+    assert _verification.failed_ops == {"add_layer_norm"}
 
 
 def test_a_kernel_that_breaks_the_context_is_not_tried_again(target, card, monkeypatch):

@@ -71,7 +71,9 @@ class Text(Fused):
         if positions is None and "position_ids" in tables:
             positions = self._positions(ids)
         if types is None and "token_type_ids" in tables and "position_ids" in tables:
-            types = self.embeddings.token_type_ids.expand(positions.shape[0], -1).gather(1, positions)
+            types = self.embeddings.token_type_ids.expand(ids.shape[0], -1).gather(
+                1, positions.expand(ids.shape)
+            )
         elif types is None and "token_type_ids" in tables:
             types = torch.zeros_like(ids)
         found = {"input_ids": ids, "token_type_ids": types, "position_ids": positions}

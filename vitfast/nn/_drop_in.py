@@ -246,7 +246,8 @@ def pool(pooler: nn.Module | None, encoded: Encoded) -> Tensor | None:
     if pooler is None:
         return None
     is_usual = type(pooler).__module__.startswith("transformers.") and not gate.is_hooked(pooler)
-    return pooler(encoded.first[:, None] if is_usual or encoded.positions is not None else encoded.hidden)
+    is_cut = not encoded.is_whole and (is_usual or encoded.positions is not None)
+    return pooler(encoded.first[:, None] if is_cut else encoded.hidden)
 
 
 def output_options(config: Any, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -98,9 +98,7 @@ def encode(
 
 def _joins_attention(encoder: Encoder, like: Tensor, sequences: ops.Sequences) -> bool:
     widths = {block.head_width for block in encoder.blocks}
-    return not torch.is_grad_enabled() or all(
-        ops.has_attend_backward(like, w, sequences, 0.0) for w in widths
-    )
+    return not torch.is_grad_enabled() or all(ops.has_attend_backward(like, w, sequences) for w in widths)
 
 
 def _in_precision(encoder: Encoder, route: Route, like: Tensor) -> contextlib.AbstractContextManager[object]:

@@ -3,9 +3,10 @@
 A graph reads the parameters where they lie, so it follows any write to them, and is dropped if they move.
 """
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ _LENGTH_STEP = 32
 
 # CUDA forbids a synchronisation, which begins each capture, during any other capture in the process.
 _lock = threading.Lock()
+# Where each GPU's last graph ran. The next waits for it, since all share one workspace of cuBLAS.
+_last_streams: dict[torch.device, torch.cuda.Stream] = {}
 
 Interpreter = Callable[[Batch, int], Tensor]  # of a batch, and the length of its sequences
 
@@ -35,7 +38,6 @@ class Graphs:
     def __init__(self, _program: object) -> None:
         self._graphs: dict[tuple[object, ...], _Graph | None] = {}  # None where the capture failed
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream: torch.cuda.Stream | None = None
 
     def run(self, interpreter: Interpreter, batch: Batch, like: Tensor) -> Tensor | None:
         """The result for a padded batch. None if it has no graph, and cannot be given one."""
@@ -46,9 +48,9 @@ class Graphs:
         key = *bucket, mask is None, bias is None, *dtypes, ops.autocast_dtype(like), ops.float32_precision()
         with _lock, torch.cuda.device(like.device), torch.inference_mode(False), torch.no_grad():
             stream = torch.cuda.current_stream()
-            if self._stream is not None and self._stream != stream:
-                stream.wait_stream(self._stream)
-            self._stream = stream
+            if (last := _last_streams.get(like.device, stream)) != stream:
+                stream.wait_stream(last)
+            _last_streams[like.device] = stream
             if key not in self._graphs and len(self._graphs) < MOST_GRAPHS:
                 self._graphs[key] = self._capture(interpreter, _blank(batch, *bucket), bucket[1], like.device)
             if (graph := self._graphs.get(key)) is None:
@@ -68,13 +70,14 @@ class Graphs:
     ) -> _Graph | None:
         dtype, is_cast = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
         graph, stream = torch.cuda.CUDAGraph(), _capturing_stream(device)
-        with torch.autocast("cuda", dtype, is_cast, cache_enabled=False):
+        with torch.autocast("cuda", dtype, is_cast, cache_enabled=False), _running_on(stream):
             interpreter(batch, length)  # kernels are compiled and proved outside the capture
             try:
-                # The outer block puts the caller's stream back, which a capture that fails does not.
-                with torch.cuda.stream(stream), torch.cuda.graph(graph, self._pool, stream, "thread_local"):
+                with torch.cuda.graph(graph, self._pool, stream, "thread_local"):
                     out = interpreter(batch, length)
             except RuntimeError as error:
+                if not any(self._graphs.values()):  # a pool ends with its last graph
+                    self._pool = torch.cuda.graph_pool_handle()
                 ops.announce_fallback(
                     f"a CUDA graph could not be captured, so such calls run without one: {error}"
                 )
@@ -86,6 +89,18 @@ class Graphs:
 def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
     """A pool hands freed memory out again only on the stream that it was made for."""
     return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _running_on(stream: torch.cuda.Stream) -> Iterator[None]:
+    """In order with the caller's stream. That is put back, which a capture that fails does not do."""
+    own = torch.cuda.current_stream()
+    stream.wait_stream(own)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        own.wait_stream(stream)
 
 
 def _blank(batch: Batch, count: int, length: int) -> Batch:

@@ -30,25 +30,30 @@ class Tokens(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    hidden: Tensor  # (B,N,D); (B,1,D) for "first"; (M,D), in row-major order, for a tensor of rows
+    hidden: Tensor  # (B,N,D); its row 0 at least for "first"; (M,D), in row-major order, for a tensor of rows
     first: Tensor  # (B,D), the pooled rows
     positions: Tensor | None = None  # for a tensor of rows, their flat indices into (B,N)
     hidden_states: tuple[Tensor, ...] | None = None  # each layer's input, and the last one's output
     attentions: tuple[Tensor, ...] | None = None
+    is_whole: bool = False  # whether `hidden` is (B,N,D) as computed, and `first` a view of it
 
 
 class Padded:
-    """Buffers are (B * N, D) if they are `flat`, and otherwise (B,N,D), for whoever may see them."""
+    """Buffers are (B * N, D) if they are `flat`, and otherwise (B,N,D), for whoever may see them.
 
-    def __init__(self, tokens: Tokens, flat: bool) -> None:
-        self._tokens, self._flat = tokens, flat
+    Args:
+        may_pick: whether a few launches may be spent on leaving unread rows out of the last layer.
+    """
+
+    def __init__(self, tokens: Tokens, flat: bool, may_pick: bool = True) -> None:
+        self._tokens, self._flat, self._may_pick = tokens, flat, may_pick
         (count, self.longest), device = tokens.shape, tokens.like.device
         inputs = {name: _for_each_sequence(x, count) for name, x in tokens.inputs.items()}
         chosen = None
         if flat:
             inputs = {name: x.flatten(0, 1) for name, x in inputs.items()}
-            if reads_first_rows(tokens):
-                chosen = torch.arange(count, device=device) * self.longest
+            if may_pick and reads_first_rows(tokens):
+                chosen = torch.arange(0, count * self.longest, self.longest, device=device)
         mask = None if tokens.mask is None else to_device(tokens.mask, device)
         self.batch = Batch(inputs, count, None, mask, tokens.bias, chosen)
 
@@ -59,11 +64,11 @@ class Padded:
         if isinstance(rows, Tensor):
             positions = to_device(rows.flatten().nonzero().squeeze(1), out.device)
             return Encoded(out.flatten(0, 1).index_select(0, positions), first, positions)
-        if rows == "first":
+        if rows == "first" and (self._may_pick or not reads_first_rows(self._tokens)):
             out = first[:, None]
-            return Encoded(out, out[:, 0])
+            return Encoded(out, out.squeeze(1))
         if (wanted := _wanted(self._tokens)) is None:
-            return Encoded(out, first)
+            return Encoded(out, first, is_whole=True)
         wanted = to_device(wanted, out.device)[..., None]
         out = out.masked_fill(~wanted, 0)
         return Encoded(out, torch.where(_pooled(wanted, pooled_at), _pooled(out, pooled_at), first))
@@ -113,7 +118,7 @@ class Packed:
         _, (count, length), _, _, _, rows, pooled_at = self._tokens
         if isinstance(rows, str) and rows == "first":
             out = out[:, None]
-            return Encoded(out, out[:, 0])
+            return Encoded(out, out.squeeze(1))
         asked = out if len(self._asked) == len(out) else out.index_select(0, self._asked)
         if isinstance(rows, Tensor):
             return Encoded(asked, out.index_select(0, self._pooled), self._positions)

@@ -29,6 +29,7 @@ class Form(NamedTuple):
     takes_ids: bool = False
     picks: Picks = None  # where in its attention the last layer turns to the chosen rows
     separate: bool = False  # each layer takes the stream alone, for a checkpoint or for `hidden_states`
+    fuses_norms: bool = True  # whether a norm is one kernel with its sums, so that a bias costs nothing there
 
 
 class Stage(NamedTuple):
@@ -51,7 +52,7 @@ def lower(
     form: Form,
 ) -> list[Stage]:
     """A stage for the embeddings, for each layer, and for the final norm. The outer two may be empty."""
-    writer = _Writer()
+    writer = _Writer(form.fuses_norms)
     stream = writer.embed(*embeddings) if embeddings and form.takes_ids else HIDDEN
     stages, normed = [writer.end_stage(stream)], None
     for slot, layer in enumerate(layers):
@@ -73,7 +74,8 @@ def _leading_norm(layer: Block | RefusedLayer) -> nn.Module | None:
 class _Writer:
     """Each method appends steps, and returns the buffers that they write."""
 
-    def __init__(self) -> None:
+    def __init__(self, fuses_norms: bool) -> None:
+        self._fuses_norms = fuses_norms
         self._steps: list[Step] = []
         self._leaves: list[Callable[..., Any]] = []
         self._buffers = 0
@@ -186,7 +188,7 @@ class _Writer:
         elif not norm and not after:
             x = total = self._write(Product(self._new("stream"), x, (dense,), factor=factor, residual=stream))
         else:
-            if factor is None and not after:  # the norm's backward pass sums this gradient on its way
+            if factor is None and not after and self._fuses_norms:  # whose backward pass sums this gradient
                 dense, x_bias = ops.Dense(dense.weight), dense.bias
             x = self._write(Product(self._new("branch"), x, (dense,), factor=factor))
         x = self._apply_all(after, x)

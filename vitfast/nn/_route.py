@@ -38,6 +38,7 @@ def choose_route(
     Args:
         is_watched: whether the caller asks for what lies between the layers, or for attention's weights.
     """
+    ops.give_up_failed_kernels()
     like, frozen, interception = tokens.like, encoder.frozen, ops.interception()
     size = tokens.shape[0] * tokens.shape[1]
     trains = not interception and (
@@ -54,13 +55,17 @@ def choose_route(
         and _fits_graph(encoder, tokens)
     )
 
-    layout = _layout(encoder, tokens, flat, may_pack=flat and cache is None and not graphed)
+    fuses_norms = not ops.left_to_torch("add_layer_norm", like.device)
+    layout = _layout(encoder, tokens, flat, flat and cache is None and not graphed, fuses_norms)
     packed = None if hindrance else encoder.packed_weights(like)
     separate = is_watched or encoder.has_checkpoint or checkpoint is not None
-    program = encoder.program(Form(HIDDEN not in tokens.inputs, _picks(layout.batch), separate), packed)
+    form = Form(HIDDEN not in tokens.inputs, _picks(layout.batch), separate, fuses_norms)
+    program = encoder.program(form, packed)
     precision = packed.precision if packed else frozen.precision if frozen and not like.is_cpu else None
     if interception or size == 0:
         return Route(layout, program, "ops", precision, interception)
+    if trains and not fuses_norms:
+        return Route(layout, program, "ops", precision, "norms are left to torch")
 
     reason = hindrance or (None if frozen else "the model is not frozen")
     if like.is_cpu and not trains and (packed or (cache is None and _is_short(layout, like))):
@@ -83,17 +88,20 @@ def choose_route(
     return Route(layout, program, "graph" if graphed else "layers", precision, reason)
 
 
-def _layout(encoder: Encoder, tokens: Tokens, flat: bool, may_pack: bool) -> Padded | Packed:
+def _layout(
+    encoder: Encoder, tokens: Tokens, flat: bool, may_pack: bool, fuses_norms: bool
+) -> Padded | Packed:
+    """Moving rows takes launches. Where torch runs the norms, no others are saved that would pay for them."""
     like, mask, rows = tokens.like, tokens.mask, tokens.rows
     widest = max((block.head_width for block in encoder.blocks), default=1)
-    may_pack &= ops.attends_packed(like, widest, mask is not None, tokens.bias is not None, 0.0)
+    may_pack = may_pack and fuses_norms and ops.attends_packed(like, widest)
     if isinstance(rows, str) and (
         rows == "all" or (mask is None and (rows == "visible" or reads_first_rows(tokens)))
     ):
         may_pack = False
-    return (
-        Packed(tokens, encoder.has_window) if may_pack and ops.may_read_values(like) else Padded(tokens, flat)
-    )
+    if may_pack and ops.may_read_values(like):
+        return Packed(tokens, encoder.has_window)
+    return Padded(tokens, flat, may_pick=fuses_norms)
 
 
 def _picks(batch: ops.Batch) -> Picks:

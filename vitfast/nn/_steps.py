@@ -333,7 +333,7 @@ class _Attention(TorchStep):
         if context.cache is not None:
             k, v = context.cache(slot, k, v)
         if (factors := context.head_mask) is None and context.attentions is None:
-            out = ops.attention(q, k, v, mask, dropout_p, causal, scale, window=window, bias=bias)
+            out = ops.attend_by_heads(q, k, v, context.sequences, scale, causal, window, dropout_p)
         else:
             if factors is not None:
                 factors = (factors[slot] if factors.dim() == 2 else factors)[:, None, None]

@@ -11,6 +11,7 @@ from vitfast.ops._attention.sequences import (
     Sequences,
     attend,
     attend_backward,
+    attend_by_heads,
     attend_forward,
     attends_packed,
     has_attend_backward,
@@ -22,8 +23,10 @@ from vitfast.ops._backends import (
     announce_fallback,
     explain,
     extension,
+    give_up_failed_kernels,
     has_kernel,
     interception,
+    left_to_torch,
 )
 from vitfast.ops._checks import (
     autocast_dtype,

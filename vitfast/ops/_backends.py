@@ -15,6 +15,7 @@ from torch import Tensor
 
 from vitfast.ops import _torch_state, _verification
 from vitfast.ops._forcing import requested
+from vitfast.ops._signatures import forget, remembered
 
 # The back end that has each op's kernel, by device type.
 KERNELS = {
@@ -31,6 +32,7 @@ KERNELS = {
 _OPAQUE = ("mask_prune", "nms")
 
 _announced: set[str] = set()
+_given_up: set[str] = set()  # the ops whose Triton kernels are no longer chosen
 
 
 class FallbackWarning(UserWarning):
@@ -72,15 +74,29 @@ def has_kernel(op: str, tensor: Tensor) -> bool:
     return name is not None and requested() in (None, name) and not _unavailable(op, name, device)
 
 
-def wants_reference() -> bool:
-    return requested() == "reference"
+def left_to_torch(op: str, device: torch.device) -> bool:
+    """Whether no call on a device gets a kernel. torch's own then beat the reference."""
+    return _lacks_kernel(op, device) and not requested()
+
+
+def give_up_failed_kernels() -> None:
+    """From here on, leave to torch each op of which a variant has failed its check.
+
+    A model calls this before its first layer. At any other time it would change the layout of tokens within a
+    call, or the dropout mask between a checkpoint and its recomputation.
+    """
+    if torch.compiler.is_compiling() or _verification.failed_ops <= _given_up:
+        return
+    if _torch_state.running_node_number() is None:
+        _given_up.update(_verification.failed_ops)
+        forget()
 
 
 def interception() -> str | None:
     """Why a call must stay within torch's sight: None in plain eager execution, when it need not."""
     if not _torch_state.is_eager():
         return _torch_state.transform() or _torch_state.watcher()
-    return "the reference back end is forced" if wants_reference() else None
+    return "the reference back end is forced" if requested() == "reference" else None
 
 
 def extension() -> ModuleType | None:
@@ -94,6 +110,19 @@ def _choose(op: str, device: str, obstacle: str | None, forced: str | None) -> s
     if name == "reference" and not forced:
         announce_fallback(f"{op} runs on its slower reference: {reason}")
     return name
+
+
+@torch.compiler.assume_constant_result
+def _lacks_kernel(op: str, device: torch.device) -> bool:
+    name, reason = _usual_choice(op, device)
+    if name == "reference" and not requested():
+        announce_fallback(f"{op} is left to torch's own kernels: {reason}")
+    return name == "reference"
+
+
+@remembered
+def _usual_choice(op: str, device: torch.device) -> tuple[str, str]:
+    return _decide(op, device.type, None, None)
 
 
 @torch.compiler.assume_constant_result
@@ -115,6 +144,8 @@ def _decide(op: str, device: str, obstacle: str | None, forced: str | None) -> t
         return "reference", f"it has no kernel for {device} tensors"
     if problem := obstacle or _unavailable(op, name, device):
         return "reference", problem
+    if name == "triton" and op in _given_up:
+        return "reference", "one of its kernels failed its check"
     return name, f"its kernel for {device} tensors"
 
 

@@ -26,6 +26,8 @@ _TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _ALIGNMENT = 16  # of strides, in elements, and of addresses, in bytes: all that Triton compiles in of either
 _PACKAGE = Path(__file__).parents[1]
 
+failed_ops: set[str] = set()  # those of which this process has had a kernel replaced
+
 
 class Trial(NamedTuple):
     """How an op is checked. The functions take the op's arguments."""
@@ -77,7 +79,6 @@ class Card:
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         self.folder = Path(cache, "vitfast", f"checks-{_digest(f'{self.description}{build}')}")
         self.verdicts: dict[str, Verdict] = {}  # those that this process has needed, by variant
-        self.failed_ops: set[str] = set()
 
     def __str__(self) -> str:
         return self.description
@@ -109,7 +110,7 @@ class Card:
                     verdict = _tried(trial, run, miniature, device, file)
             self.verdicts[variant] = verdict
             if verdict.fault:
-                self.failed_ops.add(trial.op)
+                failed_ops.add(trial.op)
         return self.verdicts[variant].fault
 
     def summary(self, op: str) -> str:
@@ -125,11 +126,6 @@ _card = functools.cache(Card)
 
 def on_card(device: torch.device) -> Card:
     return _card(torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter")
-
-
-def has_failed(op: str, device: torch.device) -> bool:
-    """Whether this process has had a kernel of the op replaced."""
-    return op in on_card(device).failed_ops
 
 
 def _digest(text: str) -> str:

@@ -36,7 +36,7 @@ def pytest_runtest_protocol(item):
             stack.enter_context(mock.patch.object(owner, name, replacement))
         if not item.config.getoption("compile_kernels"):
             stack.enter_context(triton.knobs.runtime.scope())
-            triton.knobs.runtime.jit_cache_hook = _count_and_skip
+            triton.knobs.runtime.jit_cache_hook = count_and_skip
         stack.enter_context(torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH))
         stack.enter_context(values.Values())
         return (yield)
@@ -68,7 +68,7 @@ def _other_modes():
     return sum(not isinstance(mode, values.Values) for mode in _get_current_dispatch_mode_stack())
 
 
-def _count_and_skip(**_):
+def count_and_skip(**_):
     device.state.launches += 1
     return True
 

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vitfast.ops._add_layer_norm import op, reference
+from vitfast.ops._add_layer_norm import op, reference, torch_kernels
 from vitfast.ops._add_layer_norm.problem import AddLayerNorm, sum_dtype
-from vitfast.ops._backends import choose
+from vitfast.ops._backends import choose, left_to_torch
 from vitfast.ops._checks import FLOATS, check_flag, check_number, check_optional, check_tensor, needs_grad
 from vitfast.ops._dropout import draw_seed
 from vitfast.ops._library import Argument
 from vitfast.ops._signatures import per_signature
 
 MAX_GPU_WIDTH = 16384
+IN_TORCH = {"reference": reference.add_layer_norm, "torch": torch_kernels.add_layer_norm}
 
 Result = Tensor | tuple[Tensor, Tensor]
 
@@ -84,7 +85,7 @@ def _checked(
 
     others = residual, weight, bias, x_bias
     backend = backend_for(x, x.is_cuda and width > MAX_GPU_WIDTH, *others)
-    kernel = _reference if backend == "reference" else op.forward.route(x, *others)
+    kernel = _in_torch if backend in IN_TORCH else op.forward.route(x, *others)
     adds = x_bias is not None or residual is not None or dropout_p > 0
     store_sum = adds and (prenorm or needs_grad(x, *others))
     shape, device, settings = x.shape, x.device, (dropout_p, eps, out_dtype, rms)
@@ -95,7 +96,7 @@ def _checked(
     ) -> Result:
         if reshapes:
             x, residual = x.reshape(-1, width), None if residual is None else residual.reshape(-1, width)
-        seed = draw_seed(dropout_p, device)
+        seed = None if backend == "torch" else draw_seed(dropout_p, device)
         out, total, _ = kernel(backend, store_sum, x, x_bias, residual, weight, bias, seed, *settings)
         if not prenorm:
             return out.view(shape) if reshapes else out
@@ -106,9 +107,11 @@ def _checked(
 
 
 def backend_for(x: Tensor, is_wide: bool, *others: Tensor | None) -> str:
+    if left_to_torch("add_layer_norm", x.device):
+        return "torch"
     obstacle = f"the GPU kernel takes rows up to {MAX_GPU_WIDTH} wide" if is_wide and x.is_cuda else None
     return choose("add_layer_norm", x, obstacle, others)
 
 
-def _reference(backend: str, store_sum: bool, *fields: Argument) -> tuple[Tensor, Tensor, None]:
-    return *reference.add_layer_norm(AddLayerNorm(*fields)), None
+def _in_torch(backend: str, store_sum: bool, *fields: Argument) -> tuple[Tensor, Tensor, None]:
+    return *IN_TORCH[backend](AddLayerNorm(*fields)), None

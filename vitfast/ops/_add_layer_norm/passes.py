@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vitfast.ops._add_layer_norm import op, reference
-from vitfast.ops._add_layer_norm.api import MAX_GPU_WIDTH, backend_for
+from vitfast.ops._add_layer_norm.api import IN_TORCH, MAX_GPU_WIDTH, backend_for
 from vitfast.ops._add_layer_norm.problem import AddLayerNorm, NormBackward, sum_dtype
 from vitfast.ops._dropout import draw_seed
 from vitfast.ops._signatures import per_variant
@@ -32,12 +32,14 @@ def norm_forward(
 ) -> tuple[Tensor, Tensor | None, Saved]:
     """The result of `add_layer_norm`, the sum if it `keeps_sum`, and what it `saves` for `norm_backward`.
 
-    With nothing to add, the sum is `x` itself.
+    With nothing to add, the sum is `x` itself. Where the op is `left_to_torch`, only autograd has gradients.
     """
-    seed = draw_seed(dropout_p, x.device) if dropout_p else None
+    backend = _backend_for(x, x.shape[1] > MAX_GPU_WIDTH)
+    assert not (saves and backend == "torch")
+    seed = draw_seed(dropout_p, x.device) if dropout_p and backend != "torch" else None
     fields = x, x_bias, residual, weight, bias, seed, dropout_p, eps, out_dtype or sum_dtype(x, residual), rms
-    if (backend := _backend_for(x, x.shape[1] > MAX_GPU_WIDTH)) == "reference":
-        (out, total), stats = reference.add_layer_norm(AddLayerNorm(*fields)), None
+    if backend in IN_TORCH:
+        (out, total), stats = IN_TORCH[backend](AddLayerNorm(*fields)), None
     else:
         adds = x_bias is not None or residual is not None or seed is not None
         out, total, stats = op.forward.run(backend, adds and (keeps_sum or saves), *fields, saves=saves)
@@ -62,7 +64,7 @@ def norm_backward(
     total, stats, weight, seed = saved
     assert total is not None
     grad_out = torch.zeros_like(total) if grad_out is None else grad_out
-    if stats is not None and (backend := _backend_for(total, False)) != "reference":
+    if stats is not None and (backend := _backend_for(total, False)) not in IN_TORCH:
         problem = NormBackward(total, stats, weight, seed, dropout_p, grad_out, grad_total, rms)
         parameters_dtype = None if weight is None else weight.dtype
         return op.gradients(op.backward.run, backend, problem, x_dtype, residual_dtype, parameters_dtype)

@@ -13,20 +13,15 @@ from vitfast.ops import _library
 from vitfast.ops._attention import op, reference, torch_kernels
 from vitfast.ops._attention.api import MAX_GPU_HEAD_WIDTH, attention, attention_packed
 from vitfast.ops._attention.problem import Attention
-from vitfast.ops._backends import KERNELS, choose, has_kernel
+from vitfast.ops._backends import KERNELS, choose, left_to_torch
 from vitfast.ops._checks import autocast, autocast_dtype, needs_grad
 from vitfast.ops._dropout import draw_seed
 from vitfast.ops._forcing import requested
-from vitfast.ops._signatures import per_variant, remembered
+from vitfast.ops._signatures import per_variant
 from vitfast.ops._torch_state import transform
 from vitfast.ops._triton.table import beats_torch
-from vitfast.ops._verification import has_failed
 
 Saved = tuple[Tensor | None, ...]
-
-# The GPUs on which a kernel has failed its check. Only `attends_packed` adds to it, before a model's first
-# layer, so that a checkpoint is recomputed by the kernel of its forward pass.
-_failed: set[torch.device] = set()
 
 
 class Sequences(NamedTuple):
@@ -62,22 +57,32 @@ def attend(
         v: as `k`.
         window: how far to each side a query sees, or None.
     """
-    kernel = _kernel(q, head_width, sequences, causal, window)
+    q, k, v = (_heads(x, sequences, head_width) for x in (q, k, v))
+    return _rows(attend_by_heads(q, k, v, sequences, scale, causal, window, dropout_p))
+
+
+def attend_by_heads(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sequences: Sequences,
+    scale: float,
+    causal: bool,
+    window: int | None,
+    dropout_p: float,
+) -> Tensor:
+    """`attend` on (sequences,H,length,D), or for packed tokens (rows,H,D)."""
+    kernel = _kernel(q, q.shape[-1], sequences, causal, window)
     _, q_offsets, k_offsets, longest, mask, bias = sequences
-    heads = [_heads(x, sequences, head_width) for x in (q, k, v)]
     if kernel != "ours":
-        problem = _problem([*map(autocast, heads)], sequences, None, scale, causal, window, dropout_p)
+        problem = _problem([*map(autocast, (q, k, v))], sequences, None, scale, causal, window, dropout_p)
         if kernel == "sdpa":
-            return _rows(torch_kernels.sdpa(problem))
-        return _rows(torch_kernels.flash_forward(problem, longest)[0])
-    q, k, v = heads
+            return torch_kernels.sdpa(problem)
+        return torch_kernels.flash_forward(problem, longest)[0]
     if q_offsets is None:
-        return _rows(attention(q, k, v, mask, dropout_p, causal, scale, window=window, bias=bias))
-    return _rows(
-        attention_packed(
-            q, k, v, q_offsets, k_offsets, mask, dropout_p, causal, scale, window=window, bias=bias
-        )
-    )
+        return attention(q, k, v, mask, dropout_p, causal, scale, window=window, bias=bias)
+    settings = dropout_p, causal, scale
+    return attention_packed(q, k, v, q_offsets, k_offsets, mask, *settings, window=window, bias=bias)
 
 
 def attend_forward(
@@ -142,16 +147,14 @@ def attend_backward(
     return _rows(grads[0]), _rows(grads[1]), _rows(grads[2])
 
 
-def has_attend_backward(like: Tensor, head_width: int, sequences: Sequences, dropout_p: float) -> bool:
+def has_attend_backward(like: Tensor, head_width: int, sequences: Sequences) -> bool:
     """False where only `attend` can give gradients: from SDPA, or to a mask or a bias."""
     learns = needs_grad(sequences.mask, sequences.bias)
     return not learns and _kernel(like, head_width, sequences, False, None) != "sdpa"
 
 
-def attends_packed(like: Tensor, head_width: int, has_mask: bool, has_bias: bool, dropout_p: float) -> bool:
-    """False where sequences should stay padded, for SDPA. Ask once for each call of a model."""
-    if like.is_cuda and not torch.compiler.is_compiling() and has_failed("attention", like.device):
-        _failed.add(like.device)
+def attends_packed(like: Tensor, head_width: int) -> bool:
+    """False where sequences should stay padded, for SDPA."""
     return requested() is not None or _has_kernel(like, head_width)
 
 
@@ -177,19 +180,7 @@ def _kernel(
 
 
 def _has_kernel(like: Tensor, width: int) -> bool:
-    if like.is_cuda and (width > MAX_GPU_HEAD_WIDTH or like.device in _failed):
-        return False
-    return _is_built(like.device)
-
-
-@torch.compiler.assume_constant_result
-def _is_built(device: torch.device) -> bool:
-    return _probe(device)
-
-
-@remembered
-def _probe(device: torch.device) -> bool:
-    return has_kernel("attention", torch.empty(0, device=device))
+    return not (like.is_cuda and width > MAX_GPU_HEAD_WIDTH) and not left_to_torch("attention", like.device)
 
 
 @per_variant
