@@ -183,9 +183,10 @@ def test_answers_whose_order_is_not_that_of_their_ids_are_named(tmp_path):
     assert read_answers(path, ordered=False) == {"no": 1, "yes": 0}
 
 
-def test_a_list_of_captions_in_utf_16(tmp_path):
+def test_a_list_of_captions_in_utf_16_is_refused_with_the_remedy(tmp_path):
     (path := tmp_path / "x.json").write_text('[{"image_id": 7, "caption": "a café"}]', "utf-16")
-    assert read_captions(path) == [("7", "a café")]
+    with pytest.raises(ValueError, match=r"x\.json: not UTF-8 text .*save it as UTF-8"):
+        read_captions(path)
 
 
 def test_word_tables(tmp_path):
