@@ -55,10 +55,13 @@ def test_memory_is_owned_unless_it_lies_in_an_array_a_buffer_or_a_file(tmp_path)
 
 def test_each_view_is_a_user_of_the_storage():
     tensor = torch.zeros(8)
-    storage, views = tensor.untyped_storage(), [tensor[1:], tensor.data]
-    assert ops.storage_users(storage) == 4
+    users = ops.StorageUsers([tensor])
+    (alone,), views = users(), [tensor[1:], tensor.data]
+    assert users() == [alone + 2]
     views.clear()
-    assert ops.storage_users(storage) == 2
+    assert users() == [alone]
+    del tensor
+    assert users() == [0]
 
 
 def test_a_registered_subclass_is_read_as_a_parameter():

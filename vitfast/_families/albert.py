@@ -7,7 +7,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.albert import modeling_albert as original
 
 from vitfast._families._text import Text, bert_embeddings
-from vitfast.nn import Adapter, Block, Branch, Embedded, Encoded, ReadsFirstRow
+from vitfast.nn import Adapter, Block, Branch, Embedded, Encoded, ReadsFirstRow, model_output
 
 
 def _describe(layer: Any) -> Block:
@@ -50,7 +50,7 @@ class AlbertModel(Text, original.AlbertModel):
 
     def _output(self, encoded: Encoded, embedded: Embedded) -> BaseModelOutputWithPooling:
         pooled = None if self.pooler is None else self.pooler_activation(self.pooler(encoded.first))
-        return BaseModelOutputWithPooling(last_hidden_state=encoded.hidden, pooler_output=pooled)
+        return model_output(BaseModelOutputWithPooling, encoded.hidden, pooled)
 
 
 class AlbertForSequenceClassification(ReadsFirstRow, original.AlbertForSequenceClassification):

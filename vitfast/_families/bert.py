@@ -7,7 +7,7 @@ from torch import nn
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
 from vitfast._families._text import Text, bert_embeddings
-from vitfast.nn import Adapter, Block, Branch, Embedded, Encoded, checkpoint_of, pool
+from vitfast.nn import Adapter, Block, Branch, Embedded, Encoded, checkpoint_of, model_output, pool
 
 _LAYER_PARTS = {
     "": "Layer",
@@ -67,6 +67,4 @@ class LikeBert(Text):
 
     def _output(self: Any, encoded: Encoded, embedded: Embedded) -> Any:
         pooled = pool(self.pooler, encoded)
-        return BaseModelOutputWithPoolingAndCrossAttentions(
-            last_hidden_state=encoded.hidden, pooler_output=pooled
-        )
+        return model_output(BaseModelOutputWithPoolingAndCrossAttentions, encoded.hidden, pooled)

@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.blip import modeling_blip as original
 
-from vitfast.nn import Adapter, Block, Branch, Embedded, Encoded, Fused, checkpoint_of
+from vitfast.nn import Adapter, Block, Branch, Embedded, Encoded, Fused, checkpoint_of, model_output
 
 
 def _describe(layer: Any) -> Block:
@@ -44,4 +44,4 @@ class BlipVisionModel(Fused, original.BlipVisionModel):
 
     def _output(self, encoded: Encoded, embedded: Embedded) -> BaseModelOutputWithPooling:
         pooled = self.post_layernorm(encoded.first)  # a second time, as the original does
-        return BaseModelOutputWithPooling(last_hidden_state=encoded.hidden, pooler_output=pooled)
+        return model_output(BaseModelOutputWithPooling, encoded.hidden, pooled)

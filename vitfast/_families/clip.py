@@ -6,7 +6,18 @@ from typing import Any
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.clip import modeling_clip as original
 
-from vitfast.nn import Adapter, Block, Branch, Embedded, Encoded, Fused, check_text, checkpoint_of, normalize
+from vitfast.nn import (
+    Adapter,
+    Block,
+    Branch,
+    Embedded,
+    Encoded,
+    Fused,
+    check_text,
+    checkpoint_of,
+    model_output,
+    normalize,
+)
 
 _LEGACY_END = 2  # old configs name this token, and mean the highest id
 
@@ -49,7 +60,7 @@ class CLIPTextModel(Fused, original.CLIPTextModel):
         )
 
     def _output(self, encoded: Encoded, embedded: Embedded) -> BaseModelOutputWithPooling:
-        return BaseModelOutputWithPooling(last_hidden_state=encoded.hidden, pooler_output=encoded.first)
+        return model_output(BaseModelOutputWithPooling, encoded.hidden, encoded.first)
 
 
 class CLIPVisionModel(Fused, original.CLIPVisionModel):
@@ -61,4 +72,4 @@ class CLIPVisionModel(Fused, original.CLIPVisionModel):
 
     def _output(self, encoded: Encoded, embedded: Embedded) -> Any:
         pooled = self.post_layernorm(encoded.first)
-        return BaseModelOutputWithPooling(last_hidden_state=encoded.hidden, pooler_output=pooled)
+        return model_output(BaseModelOutputWithPooling, encoded.hidden, pooled)

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.dinov2 import modeling_dinov2 as original
 
-from vitfast.nn import Adapter, Block, Branch, Embedded, Encoded, Fused, checkpoint_of
+from vitfast.nn import Adapter, Block, Branch, Embedded, Encoded, Fused, checkpoint_of, model_output
 
 
 def dinov2_adapter(modeling: ModuleType, prefix: str) -> Adapter:
@@ -60,7 +60,7 @@ class LikeDinov2(Fused):
         return Embedded(self.embeddings(pixel_values, bool_masked_pos=bool_masked_pos))
 
     def _output(self, encoded: Encoded, embedded: Embedded) -> BaseModelOutputWithPooling:
-        return BaseModelOutputWithPooling(last_hidden_state=encoded.hidden, pooler_output=encoded.first)
+        return model_output(BaseModelOutputWithPooling, encoded.hidden, encoded.first)
 
 
 class Dinov2Model(LikeDinov2, original.Dinov2Model):

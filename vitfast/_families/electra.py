@@ -6,7 +6,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttenti
 from transformers.models.electra import modeling_electra as original
 
 from vitfast._families.bert import LikeBert, bert_adapter
-from vitfast.nn import Embedded, Encoded, ReadsFirstRow
+from vitfast.nn import Embedded, Encoded, ReadsFirstRow, model_output
 
 
 class ElectraModel(LikeBert, original.ElectraModel):
@@ -17,7 +17,7 @@ class ElectraModel(LikeBert, original.ElectraModel):
         return self.embeddings_project(hidden) if "embeddings_project" in self._modules else hidden
 
     def _output(self, encoded: Encoded, embedded: Embedded) -> Any:
-        return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=encoded.hidden)
+        return model_output(BaseModelOutputWithPastAndCrossAttentions, encoded.hidden)
 
 
 class ElectraForSequenceClassification(ReadsFirstRow, original.ElectraForSequenceClassification):

@@ -8,7 +8,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.models.qwen3 import modeling_qwen3 as original
 
 from vitfast._families._llama import LikeLlama, describe_llama, llama_adapter
-from vitfast.nn import Block, Embedded, Encoded, Encoder, KeyValueCache
+from vitfast.nn import Block, Embedded, Encoded, Encoder, KeyValueCache, model_output
 
 
 def _describe(layer: Any) -> Block:
@@ -39,8 +39,8 @@ class Qwen3Model(LikeLlama, original.Qwen3Model):
 
     def _output(self, encoded: Encoded, embedded: Embedded) -> BaseModelOutputWithPast:
         if embedded.cache is None:
-            return BaseModelOutputWithPast(encoded.hidden)
+            return model_output(BaseModelOutputWithPast, encoded.hidden)
         cache = DynamicCache(config=self.config)
         for layer, pair in enumerate(embedded.cache.written(encoded.hidden.shape[1])):
             cache.update(*(x.to(encoded.hidden.dtype) for x in pair), layer)
-        return BaseModelOutputWithPast(encoded.hidden, cache)
+        return model_output(BaseModelOutputWithPast, encoded.hidden, cache)

@@ -7,7 +7,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.siglip import modeling_siglip as original
 
 from vitfast._families.clip import clip_adapter
-from vitfast.nn import Embedded, Encoded, Fused, check_text
+from vitfast.nn import Embedded, Encoded, Fused, check_text, model_output
 
 
 class LikeSiglipText(Fused):
@@ -21,7 +21,7 @@ class LikeSiglipText(Fused):
 
     def _output(self: Any, encoded: Encoded, embedded: Embedded) -> BaseModelOutputWithPooling:
         pooled = self.head(encoded.first)
-        return BaseModelOutputWithPooling(last_hidden_state=encoded.hidden, pooler_output=pooled)
+        return model_output(BaseModelOutputWithPooling, encoded.hidden, pooled)
 
 
 class SiglipTextModel(LikeSiglipText, original.SiglipTextModel):
@@ -38,4 +38,4 @@ class SiglipVisionModel(Fused, original.SiglipVisionModel):
 
     def _output(self, encoded: Encoded, embedded: Embedded) -> Any:
         pooled = self.head(encoded.hidden) if self.use_head else None
-        return BaseModelOutputWithPooling(last_hidden_state=encoded.hidden, pooler_output=pooled)
+        return model_output(BaseModelOutputWithPooling, encoded.hidden, pooled)

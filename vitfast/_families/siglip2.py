@@ -6,7 +6,7 @@ from transformers.models.siglip2 import modeling_siglip2 as original
 
 from vitfast._families.clip import clip_adapter
 from vitfast._families.siglip import LikeSiglipText
-from vitfast.nn import Embedded, Encoded, Fused
+from vitfast.nn import Embedded, Encoded, Fused, model_output
 
 
 class Siglip2TextModel(LikeSiglipText, original.Siglip2TextModel):
@@ -23,4 +23,4 @@ class Siglip2VisionModel(Fused, original.Siglip2VisionModel):
 
     def _output(self, encoded: Encoded, embedded: Embedded) -> BaseModelOutputWithPooling:
         pooled = self.head(encoded.hidden, embedded.mask) if self.use_head else None
-        return BaseModelOutputWithPooling(last_hidden_state=encoded.hidden, pooler_output=pooled)
+        return model_output(BaseModelOutputWithPooling, encoded.hidden, pooled)

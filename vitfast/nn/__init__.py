@@ -34,6 +34,7 @@ from vitfast.nn._inputs import attention_mask_4d, check_text, picked
 from vitfast.nn._interpreter import run_by_ops
 from vitfast.nn._layouts import Encoded, Rows
 from vitfast.nn._leaves import embed_patches, normalize, pack_projection, project
+from vitfast.nn._outputs import model_output
 from vitfast.nn._watch import Watch
 from vitfast.nn._weight_watch import WeightWatch
 

@@ -21,6 +21,7 @@ from vitfast.nn._encoder import Encoder, encoder_of, of_layer
 from vitfast.nn._gate import Refusal
 from vitfast.nn._inputs import attention_mask_4d
 from vitfast.nn._layouts import Encoded, Rows, visible_keys
+from vitfast.nn._outputs import model_output
 
 _OUTPUTS = "output_attentions", "output_hidden_states"
 _OUR_KEYWORDS = "skip_padding", "head_mask", "_rows"
@@ -193,8 +194,8 @@ class Fused(DropIn):
         from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPooling
 
         if self._pooler is None:
-            return BaseModelOutput(encoded.hidden)
-        return BaseModelOutputWithPooling(encoded.hidden, pool(self.pooler, encoded))
+            return model_output(BaseModelOutput, encoded.hidden)
+        return model_output(BaseModelOutputWithPooling, encoded.hidden, pool(self.pooler, encoded))
 
     def _as_tuple(self, output: Any) -> tuple[Any, ...]:
         has_gap = self._tuple_has_pooler and output.pooler_output is None

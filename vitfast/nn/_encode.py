@@ -58,7 +58,7 @@ def encode(
     for table, angles in rotary.items():
         inputs.update(zip(rotary_inputs(table), angles, strict=True))
     needs_weights = output_attentions or head_mask is not None
-    others = {}
+    others: dict[str, Any] = {}
     if encoder.refused:
         _announce_refused_layers(encoder, needs_weights or cache is not None)
         others[OWN_MASK] = own_mask() if own_mask else _additive(mask, like)
@@ -66,13 +66,17 @@ def encode(
         mask = None
 
     tokens = Tokens(inputs, (count, length), like, mask, bias, rows, pooled_at)
-    route = choose_route(encoder, tokens, needs_weights or output_hidden_states, cache, checkpoint)
-    layout, batch = route.layout, route.layout.batch
-    if route.native is not None:
+    options = needs_weights or output_hidden_states, cache, checkpoint
+    while (route := choose_route(encoder, tokens, *options)).native is not None:
+        batch = route.layout.batch
         if isinstance(cache, KeyValueCache):
             batch = batch._replace(stored=cache.room_for_native(encoder.blocks[0], count, length))
-        return layout.restore(route.native(batch, like.dtype))
+        try:
+            return route.layout.restore(route.native(batch, like.dtype))
+        except ops.StaleProgram:  # as after `model.double()`
+            route.program.drop_native()
 
+    layout, batch = route.layout, route.layout.batch
     streams: list[Tensor] | None = [] if output_hidden_states else None
     attentions: list[Tensor] | None = [] if output_attentions else None
 
@@ -91,9 +95,8 @@ def encode(
     encoded = layout.restore(out)
     if streams is None and attentions is None:
         return encoded
-    return encoded._replace(
-        hidden_states=streams and tuple(streams), attentions=attentions and tuple(attentions)
-    )  # type: ignore[arg-type]
+    states, weights = (None if found is None else tuple(found) for found in (streams, attentions))
+    return encoded._replace(hidden_states=states, attentions=weights)
 
 
 def _joins_attention(encoder: Encoder, like: Tensor, sequences: ops.Sequences) -> bool:

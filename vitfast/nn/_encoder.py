@@ -56,6 +56,7 @@ class Encoder:
         self.is_tokenwise = (
             bool(self.layers) and not self.refused and all(map(gate.is_tokenwise, self.leaves))
         )
+        self.widest_head = max([block.head_width for block in self.blocks], default=1)
         self.has_window = any(block.window is not None for block in self.blocks)
         self.has_pattern = self.has_window or any(block.causal for block in self.blocks)
         self.has_checkpoint = any(block.checkpoint is not None for block in self.blocks)

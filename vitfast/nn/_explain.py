@@ -63,7 +63,7 @@ def _lines(model: Any) -> list[str]:
 
     lines, start = [], 0
     layers = zip(encoder.layers, route.program.stages[1:-1], strict=True)
-    for text, run in itertools.groupby(layers, lambda pair: _of_layer(*pair, words)):
+    for text, run in itertools.groupby(layers, lambda pair: _of_layer(pair[0], pair[1], words)):
         end = start + len(list(run))
         lines.append(f"layer {start}: {text}" if end == start + 1 else f"layers {start}-{end - 1}: {text}")
         start = end

@@ -47,19 +47,19 @@ class Padded:
 
     def __init__(self, tokens: Tokens, flat: bool, may_pick: bool = True) -> None:
         self._tokens, self._flat, self._may_pick = tokens, flat, may_pick
-        (count, self.longest), device = tokens.shape, tokens.like.device
+        count, self.longest = tokens.shape
         inputs = {name: _for_each_sequence(x, count) for name, x in tokens.inputs.items()}
         chosen = None
         if flat:
             inputs = {name: x.flatten(0, 1) for name, x in inputs.items()}
             if may_pick and reads_first_rows(tokens):
-                chosen = torch.arange(0, count * self.longest, self.longest, device=device)
-        mask = None if tokens.mask is None else to_device(tokens.mask, device)
+                chosen = torch.arange(0, count * self.longest, self.longest, device=tokens.like.device)
+        mask = None if tokens.mask is None else to_device(tokens.mask, tokens.like.device)
         self.batch = Batch(inputs, count, None, mask, tokens.bias, chosen)
 
     def restore(self, out: Tensor) -> Encoded:
         _, (count, _), _, _, _, rows, pooled_at = self._tokens
-        out = out.unflatten(0, (count, -1)) if self._flat else out
+        out = out.view(count, -1, out.shape[1]) if self._flat else out
         first = _pooled(out, pooled_at)
         if isinstance(rows, Tensor):
             positions = to_device(rows.flatten().nonzero().squeeze(1), out.device)
@@ -148,7 +148,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def _for_each_sequence(x: Tensor, count: int) -> Tensor:
-    return x.expand(count, *x.shape[1:])
+    return x if x.shape[0] == count else x.expand(count, *x.shape[1:])
 
 
 def _wanted(tokens: Tokens) -> Tensor | None:

@@ -21,6 +21,7 @@ class Program:
         self.schedule = Schedule(stages)
         self.tensors = self.schedule.tensors
         self._made: tuple[int | None, dict[Hashable, Any]] = None, {}
+        self._native: ops.NativeProgram | None = None
 
     def once(self, make: Callable[..., Made], *key: Hashable) -> Made:
         """`make(self, *key)`, which is kept until one of the tensors moves."""
@@ -32,7 +33,15 @@ class Program:
         return made[make, key]
 
     def native(self) -> ops.NativeProgram | str:
-        """Or why there is none."""
+        """Or why there is none. It follows tensors that move, and says when it cannot."""
+        native = self._native or self.once(Program._assemble)
+        self._native = None if isinstance(native, str) else native
+        return native
+
+    def drop_native(self) -> None:
+        self._native, self._made = None, (None, {})
+
+    def _assemble(self) -> ops.NativeProgram | str:
         leaves = [leaf for stage in self.stages for leaf in stage.leaves]
         obstacle = f"{name_of(leaves[0])} must be called" if leaves else ops.native_obstacle(self.steps)
         return obstacle or ops.NativeProgram(self.steps, self.result)

@@ -39,69 +39,52 @@ def choose_route(
         is_watched: whether the caller asks for what lies between the layers, or for attention's weights.
     """
     ops.give_up_failed_kernels()
-    like, frozen, interception = tokens.like, encoder.frozen, ops.interception()
-    size = tokens.shape[0] * tokens.shape[1]
-    trains = not interception and (
-        ops.needs_grad(*tokens.inputs.values(), tokens.bias, tokens.mask) or encoder.needs_grad()
-    )
+    inputs, (count, length), like, mask, bias, _, _ = tokens
+    frozen, interception = encoder.frozen, ops.interception()
+    trains = not interception and (encoder.needs_grad() or ops.needs_grad(*inputs.values(), mask, bias))
     hindrance = interception or ("a gradient is needed" if trains else None)
-    flat = encoder.is_tokenwise and not is_watched and size > 0
-    graphed = bool(
-        frozen
-        and frozen.cuda_graphs
-        and flat
-        and cache is None
-        and not hindrance
-        and _fits_graph(encoder, tokens)
-    )
+    flat = encoder.is_tokenwise and not is_watched and count * length > 0
+    is_free = flat and cache is None  # to take another layout
+    graphed = is_free and not hindrance and _fits_graph(encoder, tokens)
 
+    # Moving rows takes launches. Where torch runs the norms, no others are saved that would pay for them.
     fuses_norms = not ops.left_to_torch("add_layer_norm", like.device)
-    layout = _layout(encoder, tokens, flat, flat and cache is None and not graphed, fuses_norms)
+    packs = is_free and fuses_norms and not graphed and _packs(encoder, tokens)
+    layout = Packed(tokens, encoder.has_window) if packs else Padded(tokens, flat, may_pick=fuses_norms)
     packed = None if hindrance else encoder.packed_weights(like)
     separate = is_watched or encoder.has_checkpoint or checkpoint is not None
-    form = Form(HIDDEN not in tokens.inputs, _picks(layout.batch), separate, fuses_norms)
-    program = encoder.program(form, packed)
+    program = encoder.program(Form(HIDDEN not in inputs, _picks(layout.batch), separate, fuses_norms), packed)
     precision = packed.precision if packed else frozen.precision if frozen and not like.is_cpu else None
-    if interception or size == 0:
+    if interception or count * length == 0:
         return Route(layout, program, "ops", precision, interception)
     if trains and not fuses_norms:
         return Route(layout, program, "ops", precision, "norms are left to torch")
 
-    reason = hindrance or (None if frozen else "the model is not frozen")
     if like.is_cpu and not trains and (packed or (cache is None and _is_short(layout, like))):
         takes_cache = cache is None or (isinstance(cache, KeyValueCache) and not torch.is_grad_enabled())
-        native = (
-            program.once(Program.native) if ops.has_kernel("linear", like) else "the native back end is off"
-        )
+        native = program.native() if ops.has_kernel("linear", like) else "the native back end is off"
         if flat and takes_cache and not isinstance(native, str):
             return Route(layout, program, "native", precision, native=native)
         if packed:
-            reason = native if isinstance(native, str) else "the call asks for more than the result"
-            return Route(layout, program, "ops", precision, reason)
+            obstacle = native if isinstance(native, str) else "the call asks for more than the result"
+            return Route(layout, program, "ops", precision, obstacle)
 
     is_cast = precision == "bfloat16" or ops.autocast_to(like) is not None
-    fits = ops.signature(*tokens.inputs.values(), tokens.mask, tokens.bias) is not None
-    if not (fits and program.once(Program.fits, like.device, like.dtype, is_cast)) or _learns_positions(
-        tokens
-    ):
+    is_plain = ops.signature(*inputs.values(), mask, bias) is not None and not _learns_positions(tokens)
+    if not (is_plain and program.once(Program.fits, like.device, like.dtype, is_cast)):
         return Route(layout, program, "ops", precision, "a tensor needs the checks or the gradient of an op")
+    reason = hindrance or (None if frozen else "the model is not frozen")
     return Route(layout, program, "graph" if graphed else "layers", precision, reason)
 
 
-def _layout(
-    encoder: Encoder, tokens: Tokens, flat: bool, may_pack: bool, fuses_norms: bool
-) -> Padded | Packed:
-    """Moving rows takes launches. Where torch runs the norms, no others are saved that would pay for them."""
-    like, mask, rows = tokens.like, tokens.mask, tokens.rows
-    widest = max((block.head_width for block in encoder.blocks), default=1)
-    may_pack = may_pack and fuses_norms and ops.attends_packed(like, widest)
-    if isinstance(rows, str) and (
-        rows == "all" or (mask is None and (rows == "visible" or reads_first_rows(tokens)))
-    ):
-        may_pack = False
-    if may_pack and ops.may_read_values(like):
-        return Packed(tokens, encoder.has_window)
-    return Padded(tokens, flat, may_pick=fuses_norms)
+def _packs(encoder: Encoder, tokens: Tokens) -> bool:
+    """Whether some tokens may be left out."""
+    _, _, like, mask, _, rows, _ = tokens
+    if isinstance(rows, str) and rows == "all":
+        return False
+    if mask is None and isinstance(rows, str) and (rows == "visible" or reads_first_rows(tokens)):
+        return False
+    return ops.attends_packed(like, encoder.widest_head) and ops.may_read_values(like)
 
 
 def _picks(batch: ops.Batch) -> Picks:
@@ -113,9 +96,11 @@ def _picks(batch: ops.Batch) -> Picks:
 
 def _fits_graph(encoder: Encoder, tokens: Tokens) -> bool:
     like, mask = tokens.like, tokens.mask
+    if not (encoder.frozen and encoder.frozen.cuda_graphs and like.is_cuda):
+        return False
     hides_keys = mask is None or (mask.dtype == torch.bool and mask.shape[1:3] == (1, 1))
     is_small = tokens.shape[0] * tokens.shape[1] <= MOST_GRAPHED_TOKENS
-    return like.is_cuda and is_small and hides_keys and not encoder.leaves and ops.may_read_values(like)
+    return is_small and hides_keys and not encoder.leaves and ops.may_read_values(like)
 
 
 def _is_short(layout: Padded | Packed, like: torch.Tensor) -> bool:

@@ -74,7 +74,7 @@ class _Embed(TorchStep):
 
     def by_ops(self, values: Buffers, context: Context) -> None:
         (out,), ids, tables, padding = self.step
-        rows = [F.embedding(values[name], *table) for name, *table in zip(ids, tables, padding, strict=True)]
+        rows = list(map(F.embedding, [values[name] for name in ids], tables, padding))
         values[out] = sum(rows[1:], rows[0])
 
 

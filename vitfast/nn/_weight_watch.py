@@ -7,6 +7,7 @@ neither is unchanged, and that is cheap to know. Any other is compared whole, by
 
 import contextlib
 import copy
+import itertools
 import os
 import sys
 import threading
@@ -88,6 +89,7 @@ class WeightWatch:
             files = _privately_mapped_files(foreign)
             self._files = set(filter(None, files))
             self._borrowed = {id(tensor) for tensor, file in zip(foreign, files, strict=True) if not file}
+            self._users = ops.StorageUsers(self._tensors)
             self._known = self._signs(), self._aliased()
             self._digests = {id(tensor): ops.digest_of_values(tensor) for tensor in self._tensors}
 
@@ -112,22 +114,23 @@ class WeightWatch:
 
     def _signs(self) -> tuple[object, ...]:
         """What changes when a tensor is touched, or gains or loses an alias."""
-        users = list(map(ops.storage_users, map(Tensor.untyped_storage, self._tensors)))
-        return self.touches, list(map(_version, self._counted)), users, list(map(_last_change, self._files))
+        versions, changes = list(map(_version, self._counted)), list(map(_last_change, self._files))
+        return self.touches, versions, self._users(), changes
 
     def _aliased(self) -> list[Tensor]:
         """Those whose memory can be written with no touch."""
         neighbours = Counter(tensor.untyped_storage().data_ptr() for tensor in self._tensors)
-        unheld = _holders(torch.empty(1, device="cpu"))
+        lone = torch.empty(1, device="cpu")
+        unheld, (alone,) = _holders(lone), ops.StorageUsers([lone])()
 
-        def is_aliased(tensor: Tensor) -> bool:
+        def is_aliased(tensor: Tensor, users: int) -> bool:
             is_open = type(tensor) is not WatchedParameter or id(tensor) in self._borrowed
             if is_open or _holders(tensor) > unheld:
                 return True
             storage = tensor.untyped_storage()
-            return storage.is_shared() or ops.storage_users(storage) > 1 + neighbours[storage.data_ptr()]
+            return storage.is_shared() or users != alone - 1 + neighbours[storage.data_ptr()]
 
-        return list(filter(is_aliased, self._tensors))
+        return list(itertools.compress(self._tensors, map(is_aliased, self._tensors, self._users())))
 
 
 def _release(tensors: list[Tensor]) -> None:

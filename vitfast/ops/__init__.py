@@ -70,11 +70,11 @@ from vitfast.ops._program.steps import (
 from vitfast.ops._selftest import run_checks
 from vitfast.ops._signatures import signature
 from vitfast.ops._torch_state import (
+    StorageUsers,
     computes_its_own_way,
     float32_precision,
     may_read_values,
     owns_memory,
-    storage_users,
     without_subclass_functions,
 )
 

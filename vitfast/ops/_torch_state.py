@@ -5,7 +5,7 @@ torch has no public way to ask most of this, so its private names are used here 
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._device import DeviceContext
 
 
@@ -123,9 +124,15 @@ def may_read_values(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def storage_users(storage: torch.UntypedStorage) -> int:
-    """How many tensors share `storage`, plus one for the Python object itself."""
-    return torch._C._storage_Use_Count(storage._cdata)
+class StorageUsers:
+    """Counts who shares each tensor's storage, among whom may be its Python object. It keeps none alive."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._references = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
+        self._addresses = [reference.cdata for reference in self._references]
+
+    def __call__(self) -> list[int]:
+        return list(map(torch._C._storage_Use_Count, self._addresses))
 
 
 def owns_memory(tensor: Tensor) -> bool:
