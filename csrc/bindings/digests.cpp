@@ -17,11 +17,27 @@ struct Digest {
   }
 };
 
-// These two read no key, value or element, which after a model's weights have streamed through the caches
-// would each be a miss.
+// Once a model's weights have streamed through the caches, each object is a miss, and so is what it points
+// to. Fetching both early lets the misses overlap. A wrong `pointer` into an object costs only time.
+void fetch_ahead(const py::list& objects, Py_ssize_t index, size_t pointer) {
+  constexpr Py_ssize_t kAhead = 8;
+  const auto at = [&](Py_ssize_t i) {
+    return PyList_GET_ITEM(objects.ptr(), std::min(i, PyList_GET_SIZE(objects.ptr()) - 1));
+  };
+  const char* far = reinterpret_cast<char*>(at(index + 2 * kAhead));
+  __builtin_prefetch(far), __builtin_prefetch(far + pointer);
+  PyObject* near = at(index + kAhead);
+  if (Py_TYPE(near)->tp_basicsize < static_cast<Py_ssize_t>(pointer + sizeof(char*))) return;
+  const char* inside;
+  std::memcpy(&inside, reinterpret_cast<char*>(near) + pointer, sizeof inside);
+  for (int line = 0; line < 3; ++line) __builtin_prefetch(inside + 64 * line);
+}
+
+// These two read no key, value or element.
 uint64_t digest_of_entries(const py::list& tables) {
   Digest digest;
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tables.ptr()); ++i) {
+    fetch_ahead(tables, i, offsetof(PyDictObject, ma_keys));
     PyObject *table = PyList_GET_ITEM(tables.ptr(), i), *key, *value;
     if (!PyDict_Check(table)) throw py::type_error("a table must be a dict");
     if (PyDict_GET_SIZE(table) == 0) continue;
@@ -33,12 +49,14 @@ uint64_t digest_of_entries(const py::list& tables) {
 
 uint64_t digest_of_layouts(const py::list& tensors) {
   Digest digest;
-  for (const py::handle tensor : tensors) {
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tensors.ptr()); ++i) {
+    fetch_ahead(tensors, i, sizeof(PyObject));
+    const py::handle tensor = PyList_GET_ITEM(tensors.ptr(), i);
     if (!PyObject_TypeCheck(tensor.ptr(), tensor_type)) throw py::type_error("a weight is no tensor");
     Described it;
     if (it.read(tensor)) {
       digest.add(it.data, it.code, it.bits);
-      for (int i = 0; i < it.dims; ++i) digest.add(it.size[i], it.stride[i]);
+      for (int dim = 0; dim < it.dims; ++dim) digest.add(it.size[dim], it.stride[dim]);
     } else {
       PyErr_Clear();
     }

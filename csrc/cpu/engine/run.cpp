@@ -30,12 +30,29 @@ class Poller {
   Clock::time_point due_ = Clock::now() + kInterval;
 };
 
+void fetch(const void* from, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(from) + at, 0, 2);
+}
+
+// Biases and scales have left the caches since the last call, and no kernel can hide the wait for them.
+void fetch_vectors(const Instruction& instruction) {
+  const auto fetch_all = [](const auto&... vectors) {
+    (fetch(vectors.data, vectors.size[0] * item_size(vectors.dtype)), ...);
+  };
+  if (const auto* op = std::get_if<op::Norm>(&instruction.op)) fetch_all(op->weight, op->bias, op->x_bias);
+  if (const auto* op = std::get_if<op::Multiply>(&instruction.op)) {
+    fetch_all(op->bias, op->weight.scales, op->weight.offsets);
+  }
+}
+
 // Only the calling thread has a `poller`.
 void walk(Worker& worker, Range pass, Poller* poller) {
   const std::vector<Instruction>& instructions = worker.program.instructions;
   worker.pass = pass;
   for (worker.next = 0; worker.next < instructions.size();) {
     const Instruction& instruction = instructions[worker.next++];
+    if (worker.next < instructions.size()) fetch_vectors(instructions[worker.next]);
+    if (worker.next + 2 < instructions.size()) fetch(&instructions[worker.next + 2], sizeof instruction);
     if (poller && instruction.wait == Wait::team) (*poller)();
     worker.wait_for(instruction);
     std::visit([&](const auto& op) { run(worker, op); }, instruction.op);
