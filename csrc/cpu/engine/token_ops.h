@@ -168,8 +168,10 @@ inline void run(Worker& worker, const op::Attend& op) {
                               first_key, cache.length + keys[i + 1] - keys[i]});
     }
   }
-  // Rounding a whole cache for a step's few queries would cost more than it saves.
-  attend_share(problem, worker.heads, cache.keys ? Dtype::float32 : unit_for(op.dtype).input, worker.thread);
+  // Rounding a whole cache for a step's few queries would cost more than it saves. Beside int8 products, the
+  // error of bf16 is slight.
+  const bool rounds = !cache.keys && op.dtype != Dtype::float32;
+  attend_share(problem, worker.heads, rounds ? Dtype::bfloat16 : Dtype::float32, worker.thread);
 }
 
 }  // namespace vitfast::VITFAST_ISA
