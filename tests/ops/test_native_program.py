@@ -26,6 +26,7 @@ from tests.support.programs import (
 )
 from tests.support.targets import CPU_TARGETS
 from vitfast import ops
+from vitfast.nn import run_by_ops
 from vitfast.ops import steps as s
 from vitfast.ops._program import assembler
 from vitfast.ops._program.schedule import Reach
@@ -66,11 +67,12 @@ def assert_near(found, exact, tolerance):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_random_program_on_any_number_of_threads(cpu, on_threads, seed):
+def test_a_random_program_on_both_interpreters_and_any_number_of_threads(cpu, on_threads, seed):
     case = RandomProgram(seed, [(None,), (None, torch.float32)][seed % 2])
     program = ops.NativeProgram(case.steps, case.result)
     found = on_threads(1, program, case.batch)
     torch.testing.assert_close(found, exactly(case.steps, case.result, case.batch), atol=5e-5, rtol=1e-5)
+    torch.testing.assert_close(found, run_by_ops(case.steps, case.result, case.batch), atol=5e-5, rtol=1e-5)
     for count in (2, 3, [4, 6, 16, 64][seed % 4]):
         assert torch.equal(on_threads(count, program, case.batch), found)
 
@@ -205,6 +207,16 @@ def test_a_layer_has_few_barriers_and_no_memory_of_its_own(precision, waits, slo
 
     assert plan(3)[2] == slots
     assert (plan(3) - plan(2)).tolist() == [2, waits, 0]
+
+
+def test_weights_in_an_arena_are_those_outside_it_and_each_is_saved_alone():
+    weights, arena = torch.randn(3, 500, 600), ops.Arena(2_500_000)  # which has room for two
+    packed = [ops.PackedWeight(weight, _arena=arena).operand.values for weight in weights]
+    del arena
+    assert packed[1].data_ptr() == packed[0].data_ptr() + packed[0].nbytes
+    for weight, values in zip(weights, packed, strict=True):
+        assert torch.equal(values, ops.PackedWeight(weight).operand.values)
+        assert values.untyped_storage().nbytes() == values.nbytes
 
 
 def one_product():

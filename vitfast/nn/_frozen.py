@@ -25,7 +25,8 @@ class PackedWeights:
         self.precision = precision
         self.programs: dict[Any, Any] = {}  # those that read these copies, by their form
         with torch.no_grad(), torch.autocast("cpu", enabled=False), ops.without_subclass_functions():
-            self._copies = {key: self._pack(dense, key[1]) for key, dense in cuts.items()}
+            arena = ops.Arena(sum(self._packed_bytes(dense.weight) for dense in cuts.values()))
+            self._copies = {key: self._pack(dense, key[1], arena) for key, dense in cuts.items()}
 
     def serve(self, precision: str | None) -> bool:
         return precision == self.precision and self.watch.stands()
@@ -38,13 +39,16 @@ class PackedWeights:
             weights += copies if len(copies) > 1 else [Dense(copies[0].weight, dense.bias)]
         return product._replace(weights=tuple(weights))
 
-    def _pack(self, dense: Any, parts: int) -> list[Dense]:
+    def _packed_bytes(self, weight: Any) -> int:
+        return weight.numel() * (getattr(torch, self.precision) if self.precision else weight.dtype).itemsize
+
+    def _pack(self, dense: Any, parts: int, arena: ops.Arena) -> list[Dense]:
         """Nothing that it keeps is a view of a parameter, which would be an alias, and outlive a move."""
         weight = dense.weight.float() if self.precision == "float32" else dense.weight
         narrow = None if self.precision == "float32" else self.precision
         biases = [None] * parts if parts == 1 or dense.bias is None else dense.bias.clone().chunk(parts)
         pairs = zip(weight.chunk(parts), biases, strict=True)
-        return [Dense(ops.PackedWeight(rows, narrow), bias) for rows, bias in pairs]
+        return [Dense(ops.PackedWeight(rows, narrow, _arena=arena), bias) for rows, bias in pairs]
 
 
 def _key(dense: Dense, product: Product) -> tuple[int, int, int]:

@@ -42,6 +42,7 @@ from vitfast.ops._forcing import backend
 from vitfast.ops._gradient_mask.api import masked_grad_merge
 from vitfast.ops._gradient_mask.mask import GradientMask
 from vitfast.ops._linear.api import linear, model_linear
+from vitfast.ops._linear.arena import Arena
 from vitfast.ops._linear.packed import PRECISIONS, PackedWeight
 from vitfast.ops._linear.passes import linear_backward, linear_forward
 from vitfast.ops._linear.reference import ACTIVATIONS

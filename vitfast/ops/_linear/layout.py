@@ -4,8 +4,6 @@ A group is GROUP output features, and a step is as many neighbouring input featu
 padded with zeros. Every unit of the kernel reads this one layout, a few groups side by side.
 """
 
-import contextlib
-import mmap
 from typing import NamedTuple
 
 import torch
@@ -13,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vitfast.ops._linear import int8
+from vitfast.ops._linear.arena import Arena
 
 GROUP = 16
 _VALUES_AT_ONCE = 2**17  # so that packing's own copies are small, and stay in the cache
-_HUGE_PAGE = 2**21
 
 
 class Operand(NamedTuple):
@@ -28,12 +26,13 @@ class Operand(NamedTuple):
     is_paired: bool = False  # int8: as `int8.quantize_weights` has it
 
 
-def pack(weight: Tensor, dtype: torch.dtype, paired: bool = False) -> Operand:
+def pack(weight: Tensor, dtype: torch.dtype, paired: bool = False, arena: Arena | None = None) -> Operand:
     """`dtype` is float32, bfloat16 or int8."""
     is_int8, per_step = dtype == torch.int8, 4 // dtype.itemsize
     depth = weight.shape[1] + -weight.shape[1] % (int8.ROTATION if is_int8 else per_step)
     groups, run = -(-len(weight) // GROUP), max(1, _VALUES_AT_ONCE // (GROUP * depth))
-    words = _words(groups * GROUP * depth // per_step).view(groups, -1, GROUP)
+    count = groups * GROUP * depth // per_step
+    words = (arena or Arena(4 * count)).words(count).view(groups, -1, GROUP)
     scales, offsets = (
         weight.new_empty(groups * GROUP * is_int8, dtype=kind) for kind in (torch.float32, torch.int32)
     )
@@ -49,18 +48,6 @@ def pack(weight: Tensor, dtype: torch.dtype, paired: bool = False) -> Operand:
         words[first : first + run] = in_words.transpose(1, 2)
     values = words.unsqueeze(3).view(torch.uint8 if is_int8 else dtype)
     return Operand(values, scales, offsets, paired) if is_int8 else Operand(values)
-
-
-def _words(count: int) -> Tensor:
-    """On as many huge pages as they fill. A query reads each weight once, and waits on the page tables."""
-    size = 4 * count
-    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(count, dtype=torch.int32, device="cpu")
-    memory = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)  # what is never touched takes no room
-    start = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
-    with contextlib.suppress(OSError):  # a kernel that has none
-        memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
-    return torch.frombuffer(memory, dtype=torch.int32, count=count, offset=start)
 
 
 def regrouped(operand: Operand, features: int) -> Operand:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from vitfast.ops._checks import check_tensor
 from vitfast.ops._linear import int8, layout
+from vitfast.ops._linear.arena import Arena
 from vitfast.ops._linear.table import wants_paired_weights
 
 PRECISIONS = (None, "bfloat16", "int8")
@@ -19,7 +20,7 @@ class PackedWeight:
             float32. "int8", on the CPU only, has a scale for each output feature and each row of the input.
     """
 
-    def __init__(self, weight: Tensor, precision: str | None = None) -> None:
+    def __init__(self, weight: Tensor, precision: str | None = None, *, _arena: Arena | None = None) -> None:
         check_tensor("weight", weight, ("out_features", "in_features"))
         if precision not in PRECISIONS:
             raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
@@ -36,7 +37,7 @@ class PackedWeight:
         with torch.inference_mode(False):  # so that a later call may save it for a backward pass
             if self.is_native:
                 self.operand = layout.pack(
-                    weight.detach(), dtype, precision == "int8" and wants_paired_weights()
+                    weight.detach(), dtype, precision == "int8" and wants_paired_weights(), _arena
                 )
             else:
                 self.operand = layout.Operand(
