@@ -137,15 +137,16 @@ def check_passes(inputs, rms, used, dropout_p):
     torch.manual_seed(1)
     expected = ops.add_layer_norm(**inputs, eps=0.1, dropout_p=dropout_p, prenorm=True, rms=rms)
     upstream = [torch.randn_like(expected[i]) if i in used else None for i in range(2)]
+    backend = ops.norm_backend(x, x.shape[1])
     with torch.no_grad():
         for saves in (False, True):
             torch.manual_seed(1)
             *found, saved = ops.norm_forward(
-                x, x_bias, residual, weight, bias, 0.1, rms, dropout_p, None, True, saves
+                backend, x, x_bias, residual, weight, bias, 0.1, rms, dropout_p, None, True, saves
             )
             torch.testing.assert_close(found, list(expected), atol=0, rtol=0)
         dtypes = x.dtype, None if residual is None else residual.dtype
-        grads = ops.norm_backward(*upstream, saved, 0.1, rms, dropout_p, *dtypes)
+        grads = ops.norm_backward(backend, *upstream, saved, 0.1, rms, dropout_p, *dtypes)
     assert (grads[1] is None) == (residual is None)
     loss = sum((expected[i] * upstream[i]).sum() for i in used)
     for tensor, grad in zip((x, residual, x_bias, weight, bias), grads, strict=True):

@@ -76,8 +76,9 @@ def test_the_halves_give_the_same_values_and_dropout_mask(form, lengths, backend
         expected = with_gradients(ops.attend(*qkv, *arguments, 0.3), qkv)
         torch.manual_seed(0)
         with torch.no_grad():
-            out, saved = ops.attend_forward(*qkv, *arguments, 0.3, True)
-            found = out, *ops.attend_backward(out, saved, *arguments, 0.3)
+            assert ops.attention_kernel(qkv[0], WIDTH, arguments[0], *arguments[3:]) == backend
+            out, saved = ops.attend_forward(backend, *qkv, *arguments, 0.3, True)
+            found = out, *ops.attend_backward(backend, out, saved, *arguments, 0.3)
     torch.testing.assert_close(found, expected)
 
 

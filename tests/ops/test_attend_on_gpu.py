@@ -1,6 +1,7 @@
 """Which kernel serves `attend` on a GPU, and that each gives the answers."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -53,12 +54,14 @@ def check(kernel, kernels, lengths, dtype, form):
 
     kernels.clear()
     expected = with_gradients(seeded(ops.attend), qkv)
+    chosen = ops.attention_kernel(qkv[0], WIDTH, arguments[0], *arguments[3:])
+    forward = partial(ops.attend_forward, chosen)
     with torch.no_grad():
         assert torch.equal(seeded(ops.attend), expected[0])
-        assert torch.equal(seeded(ops.attend_forward, False)[0], expected[0])
+        assert torch.equal(seeded(forward, False)[0], expected[0])
         if ops.has_attend_backward(qkv[0], WIDTH, arguments[0]):
-            out, saved = seeded(ops.attend_forward, True)
-            found = out, *ops.attend_backward(out, saved, *arguments, 0.3)
+            out, saved = seeded(forward, True)
+            found = out, *ops.attend_backward(chosen, out, saved, *arguments, 0.3)
             torch.testing.assert_close(found, expected, **tolerance)
     assert set(kernels) == {kernel}
 

@@ -18,7 +18,7 @@ from torch.utils import checkpoint as checkpointing
 from vitfast import ops
 from vitfast.nn._adapter import Checkpoint
 from vitfast.nn._lowering import HIDDEN, Stage
-from vitfast.nn._steps import Buffers, Context, Saved, TorchStep, torch_step
+from vitfast.nn._steps import NOTHING, Buffers, Context, Saved, TorchStep, torch_step
 from vitfast.ops import Attention, Batch, Buffer, Norm, Pick, Product, Rotate, Sequences, Step
 
 
@@ -174,7 +174,7 @@ class _Node:
         values, kept = dict(zip(self.inputs, inputs, strict=False)), []
         for (code, _, dead), is_saved in zip(self.entries, saves, strict=False):
             saved = code.forward(values, context, is_saved)
-            kept.append(saved if is_saved else ((), None))
+            kept.append(saved if is_saved else NOTHING)
             for name in dead:
                 del values[name]
         return [values[name] for name in self.outputs], kept
@@ -269,7 +269,11 @@ def _with_tensors(part: Any, tensors: dict[int, Tensor]) -> Any:
 def _random_state(like: Tensor) -> Any:
     if like.is_cpu:
         return torch.get_rng_state()
-    return checkpointing.get_device_states(like) if ops.may_read_values(like) else None
+    if not ops.may_read_values(like):
+        return None
+    if like.is_cuda:  # checkpointing's own function takes as long as a layer
+        return [like.get_device()], [torch.cuda.default_generators[like.get_device()].get_state()]
+    return checkpointing.get_device_states(like)
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ All three take from and add to a dict of buffers, or of their gradients.
 """
 
 import sys
-from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 Buffers = dict[Buffer, Tensor]
 Tensors = Sequence[Tensor | None]
 Saved = tuple[Tensors, Any]  # what autograd keeps for `backward`, and what it need not: dtypes and sizes
+NOTHING: Saved = (), None
 
 
 @dataclass(slots=True)
@@ -36,7 +37,8 @@ class Context:
     cache: Cache | None = None
     head_mask: Tensor | None = None
     attentions: list[Tensor] | None = None  # is given each layer's weights
-    checked: object = None  # the shapes of the last attention that was checked
+    # What has been chosen for a norm's width, or checked and chosen for attention's shapes and settings.
+    kernels: dict[Hashable, str] = field(default_factory=dict)
 
 
 class TorchStep:
@@ -126,12 +128,11 @@ class _Product(TorchStep):
             results, saved = ops.linear_forward(
                 tokens, self.weights, self.biases, activation, added, dtype, saves
             )
-            values.update(
-                zip(
-                    outs, results[0].chunk(len(outs), 1) if len(results) < len(outs) else results, strict=True
-                )
-            )
-            return (*self.weights, *saved), tokens.dtype
+            for index, out in enumerate(
+                results if len(results) == len(outs) else results[0].chunk(len(outs), 1)
+            ):
+                values[outs[index]] = out
+            return ((*self.weights, *saved), tokens.dtype) if saves else NOTHING
 
         weights, biases = self._halves(self.weights), self._halves(self.biases)
         (out,), saved = ops.linear_forward(tokens, weights[:1], biases[:1], activation, None, dtype, saves)
@@ -225,22 +226,17 @@ class _Norm(TorchStep):
         shape = tokens.shape
         if (shape[1] % width) if added is None else (shape[1] != width or added.shape != shape):
             raise ValueError(f"a norm of width {width} cannot take tokens of shape {tuple(shape)}")
+        if (backend := context.kernels.get(width)) is None:
+            backend = context.kernels[width] = ops.norm_backend(tokens, width)
+        rows = tokens if shape[1] == width else tokens.reshape(-1, width)
+        dtype = context.cast if self.is_narrow else None
         out, total, saved = ops.norm_forward(
-            *(
-                tokens if shape[1] == width else tokens.reshape(-1, width),
-                x_bias,
-                added,
-                weight,
-                bias,
-                eps,
-                rms,
-            ),
-            *(dropout_p, context.cast if self.is_narrow else None, len(outs) == 2, saves),
+            backend, rows, x_bias, added, weight, bias, eps, rms, dropout_p, dtype, len(outs) == 2, saves
         )
         values[outs[0]] = out if shape[1] == width else out.view(shape)
         if total is not None:
             values[outs[-1]] = total
-        return saved, (tokens.dtype, None if added is None else added.dtype, shape)
+        return (saved, (tokens.dtype, None if added is None else added.dtype, shape)) if saves else NOTHING
 
     def backward(
         self, grads: Buffers, context: Context, saved: Saved, wanted: Container[Buffer], needs: Sequence[bool]
@@ -251,7 +247,15 @@ class _Norm(TorchStep):
         if grad is not None and shape[1] != width:
             grad = grad.reshape(-1, width)
         grad_x, grad_residual, *found = ops.norm_backward(
-            grad, grad_total, tuple(tensors), eps, rms, dropout_p, x_dtype, residual_dtype
+            context.kernels[width],
+            grad,
+            grad_total,
+            tuple(tensors),
+            eps,
+            rms,
+            dropout_p,
+            x_dtype,
+            residual_dtype,
         )
         if x in wanted:
             _accumulate(grads, x, grad_x if shape[1] == width else grad_x.view(shape))
@@ -309,18 +313,19 @@ class _Attention(TorchStep):
         if (dtype := cast or v.dtype) != q.dtype or k.dtype != dtype or v.dtype != dtype:
             q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
         sequences = self._sequences(q, k, context)
-        if (shapes := (q.shape, k.shape, v.shape, step.head_width)) != context.checked:
+        if (kernel := context.kernels.get(key := (q.shape, k.shape, v.shape, self.settings))) is None:
             _check_attention(q, k, v, sequences, step.head_width)
-            context.checked = shapes
-        values[step.outs[0]], saved = ops.attend_forward(q, k, v, sequences, *self.settings, saves)
-        return saved, (sequences, dtype)
+            kernel = ops.attention_kernel(q, step.head_width, sequences, step.causal, step.window)
+            context.kernels[key] = kernel
+        values[step.outs[0]], saved = ops.attend_forward(kernel, q, k, v, sequences, *self.settings, saves)
+        return saved, (kernel, sequences, dtype)
 
     def backward(
         self, grads: Buffers, context: Context, saved: Saved, wanted: Container[Buffer], needs: Sequence[bool]
     ) -> Tensors:
-        grad, (tensors, (sequences, dtype)) = grads.pop(self.step.outs[0]), saved
+        grad, (tensors, (kernel, sequences, dtype)) = grads.pop(self.step.outs[0]), saved
         grad = grad if grad.dtype == dtype else grad.to(dtype)
-        found = ops.attend_backward(grad, tuple(tensors), sequences, *self.settings)
+        found = ops.attend_backward(kernel, grad, tuple(tensors), sequences, *self.settings)
         for name, grad in zip(self.step[1:4], found, strict=True):
             _accumulate(grads, name, grad)
         return ()

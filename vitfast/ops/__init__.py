@@ -4,7 +4,7 @@
 """
 
 from vitfast.ops._add_layer_norm.api import add_layer_norm
-from vitfast.ops._add_layer_norm.passes import norm_backward, norm_forward
+from vitfast.ops._add_layer_norm.passes import norm_backend, norm_backward, norm_forward
 from vitfast.ops._attention.api import attention, attention_packed, attention_with_weights
 from vitfast.ops._attention.sdpa import scaled_dot_product_attention
 from vitfast.ops._attention.sequences import (
@@ -14,6 +14,7 @@ from vitfast.ops._attention.sequences import (
     attend_by_heads,
     attend_forward,
     attends_packed,
+    attention_kernel,
     has_attend_backward,
 )
 from vitfast.ops._attention.sharing import shared_mask

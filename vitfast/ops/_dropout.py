@@ -5,6 +5,8 @@ kernel's result can be compared with the reference's exactly. Rows and columns a
 joining them costs an element only two multiplications.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,11 @@ def threshold(p: float) -> int:
 
 def keep_scale(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 0.0
+
+
+@functools.lru_cache
+def rates(p: float) -> tuple[int, float]:
+    return threshold(p), keep_scale(p)
 
 
 def drop(values: Tensor, seed: Tensor, p: float, rows: Tensor, columns: Tensor | None = None) -> Tensor:

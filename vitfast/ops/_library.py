@@ -81,39 +81,44 @@ class Op:
     def run(self, *args: Argument, saves: bool = True) -> Outputs:
         """The kernel, at once: no autograd, no tracer and no argument check. It `saves` for backward."""
         outputs = (self._allocate if saves else self._allocate_results)(*args)
-        if self._trial is None or not _is_for_gpu(args) or self.is_trusted(*args, saves=saves) is not False:
+        if self._trial is None or not _is_for_gpu(args) or self._verdict(args, saves) is not False:
             self._launch(outputs, *args)
         else:
             with torch.no_grad(), torch.autocast(_device_of(args).type, enabled=False):
                 self._trial.stand_in(outputs, *args)
         return outputs
 
-    def is_trusted(self, *args: Argument, saves: bool = True) -> bool | None:
+    def is_trusted(self, *args: Argument) -> bool | None:
         """The first-use check's verdict on the kernel that such a call needs. None within a capture."""
+        return self._verdict(args, True)
+
+    def _verdict(self, args: tuple[Argument, ...], saves: bool) -> bool | None:
         assert self._trial
         key = variant(*args), self._trial.fixed_sizes(*args), saves, float32_precision()
         if key in self._passed or requested():
             return True
-        if _is_for_gpu(args) and os.environ.get("VITFAST_VERIFY") != "0":
-            allocate, device = self._allocate if saves else self._allocate_results, _device_of(args)
-            name = self._name if allocate is self._allocate else f"{self._name} for inference"
-
-            def run(*args: Argument) -> Outputs:
-                self._launch(outputs := allocate(*args), *args)
-                return outputs
-
-            if (fault := (card := on_card(device)).fault_of(name, self._trial, run, args, device)) is None:
-                return None
-            if fault:
-                announce_fallback(
-                    f"a variant of {self._name} failed its check on {card}, so the reference serves: {fault}"
-                )
-                return False
+        is_checked = _is_for_gpu(args) and os.environ.get("VITFAST_VERIFY") != "0"
+        if is_checked and not (verdict := self._check(self._trial, args, saves)):
+            return verdict
         if len(self._passed) >= MOST_ENTRIES:
             self._passed.clear()
         if key[0] is not None:
             self._passed.add(key)
         return True
+
+    def _check(self, trial: Trial, args: tuple[Argument, ...], saves: bool) -> bool | None:
+        allocate, device = self._allocate if saves else self._allocate_results, _device_of(args)
+        name = self._name if allocate is self._allocate else f"{self._name} for inference"
+
+        def run(*args: Argument) -> Outputs:
+            self._launch(outputs := allocate(*args), *args)
+            return outputs
+
+        if fault := (card := on_card(device)).fault_of(name, trial, run, args, device):
+            announce_fallback(
+                f"a variant of {self._name} failed its check on {card}, so the reference serves: {fault}"
+            )
+        return None if fault is None else not fault
 
 
 def _is_for_gpu(args: tuple[Argument, ...]) -> bool:
@@ -194,21 +199,21 @@ def empty(
     """Every buffer that a kernel writes comes from here. `order` lists dimensions from the outermost."""
     dtype = dtype or like.dtype
     if type(like) is Tensor:
-        if like.is_cpu:
-            return empty_on_cpu(*_layout(shape, order), dtype)
-        if like.is_cuda and like.get_device() == current_gpu():
-            return empty_on_gpu(*_layout(shape, order), dtype)
+        is_current = like.is_cuda and like.get_device() == current_gpu()
+        if is_current or like.is_cpu:
+            strides = (shape[1] or 1, 1) if len(shape) == 2 and not order else _strides(shape, order)
+            return (empty_on_gpu if is_current else empty_on_cpu)((*shape,), strides, dtype)
     if order is None:
         return like.new_empty(shape, dtype=dtype)
     return torch.empty_permuted(shape, order, dtype=dtype, device=like.device)
 
 
 @functools.lru_cache(MOST_ENTRIES)
-def _layout(shape: tuple[int, ...], order: tuple[int, ...] | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _strides(shape: tuple[int, ...], order: tuple[int, ...] | None) -> tuple[int, ...]:
     strides, step = [1] * len(shape), 1
     for dim in reversed(order or range(len(shape))):
         strides[dim], step = step, step * max(shape[dim], 1)
-    return tuple(shape), tuple(strides)
+    return tuple(strides)
 
 
 def run_on_device(tensor: Tensor, kernel: Function, *args: Argument) -> Outputs:

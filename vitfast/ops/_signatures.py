@@ -37,12 +37,25 @@ def per_signature(function: Callable[Arguments, Result]) -> Callable[Arguments, 
 
     The result must hold on to no tensor. A tracer, a mode or a subclass always gets a new one.
     """
-    return _cached(function, signature)
+    results: dict[bytes | None, Result] = {}
+    on_forget(results.clear)
 
+    @functools.wraps(function)
+    def find(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        if keywords or not is_eager():
+            return function(*arguments, **keywords)
+        key = signature(
+            forced_by_block(), torch.is_grad_enabled(), may_autocast() and _autocast(), *arguments
+        )
+        if (result := results.get(key)) is None:
+            result = function(*arguments, **keywords)
+            if len(results) >= MOST_ENTRIES:
+                results.clear()
+            if key is not None:
+                results[key] = result
+        return result
 
-def per_variant(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """As `per_signature`, for a function that reads no size, and no tensor's need of gradients."""
-    return _cached(function, variant)
+    return find
 
 
 def remembered(function: Callable[..., Result]) -> Callable[..., Result]:
@@ -60,28 +73,6 @@ def forget() -> None:
     """Empty every cache, after a change that no key shows, such as a new launch table."""
     for clear in _clearers:
         clear()
-
-
-def _cached(
-    function: Callable[Arguments, Result], key_of: Callable[..., bytes | None]
-) -> Callable[Arguments, Result]:
-    results: dict[bytes | None, Result] = {}
-    on_forget(results.clear)
-
-    @functools.wraps(function)
-    def find(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        if keywords or not is_eager():
-            return function(*arguments, **keywords)
-        key = key_of(forced_by_block(), torch.is_grad_enabled(), may_autocast() and _autocast(), *arguments)
-        if (result := results.get(key)) is None:
-            result = function(*arguments, **keywords)
-            if len(results) >= MOST_ENTRIES:
-                results.clear()
-            if key is not None:
-                results[key] = result
-        return result
-
-    return find
 
 
 def _autocast() -> tuple[torch.dtype | bool, ...]:

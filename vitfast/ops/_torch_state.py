@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._device import DeviceContext
 
@@ -53,7 +53,7 @@ current_stream = getattr(
 
 def float32_precision() -> str:
     """How a GPU's products read float32: "tf32" if torch's setting allows it."""
-    if is_compiling() or _precision_of is None:
+    if _precision_of is None or is_dynamo_compiling():
         return torch.backends.cuda.matmul.fp32_precision
     return _precision_of("cuda", "matmul")
 

@@ -10,14 +10,17 @@ from vitfast.ops._add_layer_norm import op, reference
 from vitfast.ops._add_layer_norm.api import IN_TORCH, MAX_GPU_WIDTH, backend_for
 from vitfast.ops._add_layer_norm.problem import AddLayerNorm, NormBackward, sum_dtype
 from vitfast.ops._dropout import draw_seed
-from vitfast.ops._signatures import per_variant
 
 Saved = tuple[Tensor | None, ...]
 
-_backend_for = per_variant(backend_for)
+
+def norm_backend(like: Tensor, width: int) -> str:
+    """For the two passes. It holds for tokens of any number."""
+    return backend_for(like, width > MAX_GPU_WIDTH)
 
 
 def norm_forward(
+    backend: str,
     x: Tensor,
     x_bias: Tensor | None,
     residual: Tensor | None,
@@ -32,9 +35,8 @@ def norm_forward(
 ) -> tuple[Tensor, Tensor | None, Saved]:
     """The result of `add_layer_norm`, the sum if it `keeps_sum`, and what it `saves` for `norm_backward`.
 
-    With nothing to add, the sum is `x` itself. Where the op is `left_to_torch`, only autograd has gradients.
+    With nothing to add, the sum is `x` itself. On the back end "torch", only autograd has gradients.
     """
-    backend = _backend_for(x, x.shape[1] > MAX_GPU_WIDTH)
     assert not (saves and backend == "torch")
     seed = draw_seed(dropout_p, x.device) if dropout_p and backend != "torch" else None
     fields = x, x_bias, residual, weight, bias, seed, dropout_p, eps, out_dtype or sum_dtype(x, residual), rms
@@ -48,6 +50,7 @@ def norm_forward(
 
 
 def norm_backward(
+    backend: str,
     grad_out: Tensor | None,
     grad_total: Tensor | None,
     saved: Saved,
@@ -64,7 +67,7 @@ def norm_backward(
     total, stats, weight, seed = saved
     assert total is not None
     grad_out = torch.zeros_like(total) if grad_out is None else grad_out
-    if stats is not None and (backend := _backend_for(total, False)) not in IN_TORCH:
+    if stats is not None:
         problem = NormBackward(total, stats, weight, seed, dropout_p, grad_out, grad_total, rms)
         parameters_dtype = None if weight is None else weight.dtype
         return op.gradients(op.backward.run, backend, problem, x_dtype, residual_dtype, parameters_dtype)

@@ -7,7 +7,7 @@ from torch import Tensor
 from vitfast.ops import _library
 from vitfast.ops._add_layer_norm.problem import AddLayerNorm, NormBackward, sum_dtype
 from vitfast.ops._add_layer_norm.triton_kernels import SUMMED, norm_backward, norm_forward, norm_sum_partials
-from vitfast.ops._dropout import keep_scale, threshold
+from vitfast.ops._dropout import rates
 from vitfast.ops._signatures import remembered
 from vitfast.ops._triton import device
 from vitfast.ops._triton.sizes import ceil_div, contiguous, next_power_of_2, strided
@@ -21,14 +21,12 @@ def forward(problem: AddLayerNorm, out: Tensor, total: Tensor | None, stats: Ten
     x, x_bias, residual, weight, bias, seed, dropout_p, eps, _, rms = problem
     (count, width), gpu = x.shape, device.gpu_of(x.device)
     columns, rows, warps, _, _ = _tiling("norm_forward", width, gpu.architecture)
-    gpu.launch(
-        norm_forward,
-        ceil_div(count, rows),
+    arguments = (
         *(strided(x), contiguous(x_bias), strided(residual), contiguous(weight), contiguous(bias), seed),
-        *(out, total, stats, count, threshold(dropout_p), keep_scale(dropout_p), eps),
+        *(out, total, stats, count, *rates(dropout_p), eps),
         *(_DTYPES[sum_dtype(x, residual)], rms, width, columns, rows),
-        warps=warps,
     )
+    gpu.launch(norm_forward, ceil_div(count, rows), *arguments, warps=warps)
 
 
 def backward(problem: NormBackward, grad_x: Tensor, grad_residual: Tensor | None, sums: Tensor) -> None:
@@ -41,7 +39,7 @@ def backward(problem: NormBackward, grad_x: Tensor, grad_residual: Tensor | None
         norm_backward,
         programs,
         *(strided(total), stats, contiguous(weight), seed, strided(grad_out), strided(grad_total)),
-        *(grad_x, grad_residual, partials, count, threshold(dropout_p), keep_scale(dropout_p)),
+        *(grad_x, grad_residual, partials, count, *rates(dropout_p)),
         *(rms, width, columns, rows, stages),
         warps=warps,
     )

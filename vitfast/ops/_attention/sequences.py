@@ -13,11 +13,10 @@ from vitfast.ops import _library
 from vitfast.ops._attention import op, reference, torch_kernels
 from vitfast.ops._attention.api import MAX_GPU_HEAD_WIDTH, attention, attention_packed
 from vitfast.ops._attention.problem import Attention
-from vitfast.ops._backends import KERNELS, choose, left_to_torch
+from vitfast.ops._backends import choose, left_to_torch
 from vitfast.ops._checks import autocast, autocast_dtype, needs_grad
 from vitfast.ops._dropout import draw_seed
 from vitfast.ops._forcing import requested
-from vitfast.ops._signatures import per_variant
 from vitfast.ops._torch_state import transform
 from vitfast.ops._triton.table import beats_torch
 
@@ -85,7 +84,16 @@ def attend_by_heads(
     return attention_packed(q, k, v, q_offsets, k_offsets, mask, *settings, window=window, bias=bias)
 
 
+def attention_kernel(
+    like: Tensor, head_width: int, sequences: Sequences, causal: bool, window: int | None
+) -> str:
+    """For the two halves of `attend`: "sdpa", "flash", or a back end of ours."""
+    kernel = _kernel(like, head_width, sequences, causal, window)
+    return choose("attention", like) if kernel == "ours" else kernel
+
+
 def attend_forward(
+    kernel: str,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -101,25 +109,26 @@ def attend_forward(
 
     If it `saves`, which needs `has_attend_backward`, the second result is for `attend_backward`.
     """
-    kernel = _kernel(q, head_width, sequences, causal, window)
-    heads = [_quick_heads(x, sequences, head_width) for x in (q, k, v)]
-    seed = draw_seed(dropout_p, q.device) if dropout_p and kernel == "ours" else None
-    problem = _problem(heads, sequences, seed, scale, causal, window, dropout_p)
+    q, k, v = _quick_heads(sequences, head_width, q, k, v)
+    _, q_offsets, k_offsets, longest, mask, bias = sequences
+    seed = draw_seed(dropout_p, q.device) if dropout_p and kernel not in ("sdpa", "flash") else None
+    problem = Attention(q, k, v, mask, q_offsets, k_offsets, seed, dropout_p, causal, scale, window, bias)
     results: Saved
     if kernel == "sdpa":
         out, results = torch_kernels.sdpa(problem), ()
     elif kernel == "flash":
-        results = torch_kernels.flash_forward(problem, sequences.longest)
+        results = torch_kernels.flash_forward(problem, longest)
         out = results[0]
-    elif (backend := _backend(q)) == "reference":
+    elif kernel == "reference":
         out, results = reference.attention(problem), (None, None, seed)
     else:
-        out, stats = op.run_forward(backend, problem, saves)
+        out, stats = op.run_forward(kernel, problem, saves)
         results = out, stats, seed
-    return _rows(out), (*heads, *results) if saves else ()
+    return _rows(out), (q, k, v, *results) if saves else ()
 
 
 def attend_backward(
+    kernel: str,
     grad: Tensor,
     saved: Saved,
     sequences: Sequences,
@@ -132,18 +141,16 @@ def attend_backward(
     """The gradients of q, k and v, from that of the result of `attend_forward`, and what it saved."""
     q, k, v, out, stats, *random_state = saved
     assert q is not None and k is not None and v is not None  # noqa: PT018
-    by_flash = len(random_state) > 1
-    seed = None if by_flash else random_state[0]
+    seed = None if kernel == "flash" else random_state[0]
     problem = _problem([q, k, v], sequences, seed, scale, causal, window, dropout_p)
-    grad = _quick_heads(grad, sequences, head_width)
+    (grad,) = _quick_heads(sequences, head_width, grad)
     if out is None or stats is None:
         leaves = [x.detach().requires_grad_() for x in (q, k, v)]
         grads = _library.pull_back(lambda *qkv: reference.attention(problem.on(*qkv)), leaves, grad)
-    elif by_flash:
+    elif kernel == "flash":
         grads = torch_kernels.flash_backward(problem, sequences.longest, grad, out, stats, *random_state)
     else:
-        backend = "triton" if requested() == "triton" else KERNELS["attention"][q.device.type]
-        grads = op.run_backward(backend, problem, out, stats, grad)
+        grads = op.run_backward(kernel, problem, out, stats, grad)
     return _rows(grads[0]), _rows(grads[1]), _rows(grads[2])
 
 
@@ -183,11 +190,6 @@ def _has_kernel(like: Tensor, width: int) -> bool:
     return not (like.is_cuda and width > MAX_GPU_HEAD_WIDTH) and not left_to_torch("attention", like.device)
 
 
-@per_variant
-def _backend(like: Tensor) -> str:
-    return choose("attention", like)
-
-
 def _problem(
     heads: list[Tensor],
     sequences: Sequences,
@@ -211,15 +213,18 @@ def _heads(rows: Tensor, sequences: Sequences, width: int) -> Tensor:
     return rows.view(count, tokens // count if count else 0, columns // width, width).transpose(1, 2)
 
 
-def _quick_heads(rows: Tensor, sequences: Sequences, width: int) -> Tensor:
-    """`_heads` in one op, whose derivative would be slow."""
-    (tokens, columns), (down, across), count = rows.shape, rows.stride(), sequences.count
-    if sequences.q_offsets is not None or not count:
-        return _heads(rows, sequences, width)
-    length = tokens // count
-    return rows.as_strided(
-        (count, columns // width, length, width), (length * down, width * across, down, across)
-    )
+def _quick_heads(sequences: Sequences, width: int, *tensors: Tensor) -> list[Tensor]:
+    """`_heads` in one op each, whose derivative would be slow."""
+    count, is_packed, found = sequences.count, sequences.q_offsets is not None, []
+    for rows in tensors:
+        (tokens, columns), (down, across) = rows.shape, rows.stride()
+        if is_packed:
+            found.append(rows.as_strided((tokens, columns // width, width), (down, width * across, across)))
+            continue
+        length = tokens // count if count else 0
+        strides = length * down, width * across, down, across
+        found.append(rows.as_strided((count, columns // width, length, width), strides))
+    return found
 
 
 def _rows(heads: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from vitfast.ops._attention.triton_backward import attention_grad_kv, attention_
 from vitfast.ops._attention.triton_bias import attention_grad_bias
 from vitfast.ops._attention.triton_forward import attention_forward
 from vitfast.ops._attention.triton_tiles import PLANES, Kind
-from vitfast.ops._dropout import keep_scale, threshold
+from vitfast.ops._dropout import rates
 from vitfast.ops._signatures import remembered
 from vitfast.ops._triton import device
 from vitfast.ops._triton.sizes import ceil_div, next_power_of_2
@@ -123,7 +123,7 @@ class _Call:
             *mask_layout,
             *((None, None, None) if bias is None else (bias, bias.shape[2], bias.shape[3] // UNIT)),
             *(window, heads // key_heads if grouped else None),
-            *(threshold(dropout_p), keep_scale(dropout_p), scale, self.kind),
+            *(*rates(dropout_p), scale, self.kind),
         )
 
     def programs(self, tokens: int, tiles: AttentionTiles) -> int:

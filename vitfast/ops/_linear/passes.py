@@ -4,6 +4,7 @@ Nothing here is checked, planned or recorded. Where the kernel does not serve, t
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from vitfast.ops._linear import native
 from vitfast.ops._linear.reference import ACTIVATIONS, through_activation
 
 Tensors = Sequence[Tensor | None]
+
+_requires_grad = attrgetter("requires_grad")
 
 
 def linear_forward(
@@ -31,25 +34,23 @@ def linear_forward(
         weights: each (N,K). Several have no activation and no residual.
         dtype: autocast's, or that of `x`. Results have it, or the residual's if that is wider.
     """
-    keeps_x = saves and any(weight.requires_grad for weight in weights)
-    if native.serves(x, weights, dtype):
+    keeps_x = saves and any(map(_requires_grad, weights))
+    if x.is_cpu and native.serves(x, weights, dtype):
         outs, slope = native.forward_pass(x, weights, biases, activation, residual, dtype, saves)
         return outs, (x if keeps_x else None, slope) if saves else ()
 
-    x, casts = _cast(x, dtype), [_cast(weight, dtype) for weight in weights]
-    outs = [
-        F.linear(x, weight, None if bias is None else _cast(bias, dtype))
-        for weight, bias in zip(casts, biases, strict=True)
-    ]
+    x, outs, copies = _cast(x, dtype), [], []
+    for index, weight in enumerate(weights):
+        bias, copy = biases[index], None if weight.dtype is dtype else weight.to(dtype)
+        bias = bias if bias is None or bias.dtype is dtype else bias.to(dtype)
+        outs.append(F.linear(x, weight if copy is None else copy, bias))
+        copies.append(copy)
     before = None
     if activation is not None:
         before, outs[0] = outs[0], ACTIVATIONS[activation](outs[0])
     if residual is not None:
         outs[0] = outs[0] + residual
-    if not saves:
-        return outs, ()
-    copies = [None if cast is weight else cast for cast, weight in zip(casts, weights, strict=True)]
-    return outs, (x if keeps_x else None, before, *copies)
+    return outs, (x if keeps_x else None, before, *copies) if saves else ()
 
 
 def linear_backward(
@@ -77,18 +78,17 @@ def linear_backward(
         )
 
     x, before, *copies = saved
-    grads = [_cast(grad, dtype) for grad in grads]
-    if before is not None:
-        grads[0] = through_activation(activation, grads[0], before)
     grad_weights: list[Tensor | None] = []
     grad_biases: list[Tensor | None] = []
-    for grad, weight, copy, for_weight, for_bias in zip(
-        grads, weights, copies, needs_weights, needs_biases, strict=True
-    ):
+    for index, weight in enumerate(weights):
+        grad, copy = _cast(grads[index], dtype), copies[index]
+        if before is not None:
+            grad = through_activation(activation, grad, before)
         if needs_x:
-            grad_x = _add_product(grad_x, grad, weight if copy is None else copy, x_dtype)
-        grad_weights.append(_cast(grad.T.mm(x), weight.dtype) if for_weight and x is not None else None)
-        grad_biases.append(grad.sum(0, dtype=weight.dtype) if for_bias else None)
+            grad_x = _add_product(grad_x, index > 0, grad, weight if copy is None else copy, x_dtype)
+        is_needed = needs_weights[index] and x is not None
+        grad_weights.append(_cast(grad.t().mm(x), weight.dtype) if is_needed else None)
+        grad_biases.append(grad.sum(0, dtype=weight.dtype) if needs_biases[index] else None)
     return grad_x, grad_weights, grad_biases
 
 
@@ -96,7 +96,9 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
-def _add_product(total: Tensor | None, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+def _add_product(total: Tensor | None, is_own: bool, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     if total is None:
         return _cast(a.mm(b), dtype)
+    if is_own:
+        return total.addmm_(a, b) if dtype is a.dtype else total.add_(a.mm(b))
     return _cast(total.addmm(a, b) if total.dtype is a.dtype else total + a.mm(b), dtype)

@@ -20,8 +20,10 @@ from vitfast.ops._torch_state import current_gpu, current_stream
 
 CHECKED_TRITONS = ("3.6", "3.8")  # others keep the ordinary launch
 
+Launch = Callable[[int, int, tuple[object, ...]], None]  # takes the programs, the stream and raw arguments
+
 # By a kernel's Python function: a letter for each parameter's role, and what it has been compiled to.
-_kernels: dict[Callable[..., None], tuple[bytes, dict[Hashable, CompiledKernel]]] = {}
+_kernels: dict[Callable[..., None], tuple[bytes, dict[Hashable, Launch]]] = {}
 on_forget(_kernels.clear)
 
 
@@ -53,16 +55,31 @@ class Gpu(NamedTuple):
             return
         roles, variants = _kernels.get(kernel.fn) or _kernels.setdefault(kernel.fn, (_roles(kernel), {}))
         kinds, raw = launch_key(roles, arguments)
-        if (compiled := variants.get(key := (kinds, warps, stages, registers))) is None:
-            variants[key] = _ordinary_launch(kernel, programs, arguments, warps, stages, registers)
-        else:
-            function, metadata = compiled.function, compiled.packed_metadata
-            compiled.run(programs, 1, 1, current_stream(number), function, metadata, None, None, None, *raw)
+        if (direct := variants.get(key := (kinds, warps, stages, registers))) is not None:
+            direct(programs, current_stream(number), raw)
+        elif compiled := _ordinary_launch(kernel, programs, arguments, warps, stages, registers):
+            variants[key] = _direct_launch(compiled)
+
+
+def _direct_launch(compiled: CompiledKernel) -> Launch:
+    """With no hooks. In Triton 3.8, a kernel with no scratch memory also skips the launcher's Python."""
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    if _version() != "3.8" or run.global_scratch_size or run.profile_scratch_size or run.gsan_enabled:
+        return lambda programs, stream, raw: run(
+            programs, 1, 1, stream, function, metadata, *[None] * 3, *raw
+        )
+    launch, modes = run.launch, (run.launch_cooperative_grid, run.launch_pdl)
+    fixed = function, *modes, metadata, *[None] * 5, run.arg_annotations, run.kernel_signature
+    return lambda programs, stream, raw: launch(programs, 1, 1, stream, *fixed, raw)
+
+
+def _version() -> str:
+    return ".".join(triton.__version__.split(".")[:2])
 
 
 def _ordinary_launch(
     kernel: JITFunction, programs: int, arguments: tuple[object, ...], warps: int, stages: int, registers: int
-) -> CompiledKernel:
+) -> CompiledKernel | None:
     """A product and a sum are fused only where a kernel says `tl.fma`.
 
     Left to the compiler, `x * c - top` would skip the rounding that `top` had, and give another answer than
@@ -82,7 +99,7 @@ def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":  # Triton's interpreter, which stands in for a very small H100
         return Gpu(90, 1)
     properties, native = torch.cuda.get_device_properties(device), extension()
-    is_checked = ".".join(triton.__version__.split(".")[:2]) in CHECKED_TRITONS and torch.version.hip is None
+    is_checked = _version() in CHECKED_TRITONS and torch.version.hip is None
     return Gpu(
         10 * properties.major + properties.minor,
         properties.multi_processor_count,
