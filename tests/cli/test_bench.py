@@ -8,7 +8,7 @@ import transformers
 from onnx.reference import ReferenceEvaluator
 
 import vitfast
-from tests.support.families import build
+from tests.support.families import FAMILIES, build
 from tests.support.twins import TINY
 from tests.vit_bert.world import WORDS, make_world, tokenizer
 from vitfast import ops
@@ -44,7 +44,7 @@ def test_a_wrong_answer_is_not_timed(capsys, monkeypatch):
     assert "Patch embedding" not in out
 
 
-@pytest.mark.parametrize("family", ["roberta", "dinov2", "clip"])
+@pytest.mark.parametrize("family", ["roberta", "dinov2"])
 def test_own_model(family, tmp_path, capsys):
     build(family).save_pretrained(tmp_path)
     assert main(["bench", "--model", str(tmp_path), "--device=cpu", "--json"]) == 0
@@ -54,6 +54,16 @@ def test_own_model(family, tmp_path, capsys):
     assert "native" in capsys.readouterr().out
     assert main(["bench", "--model", str(tmp_path), "--device=cpu", "--length=41"]) == 1
     assert "--length" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_raced_and_explained(family, tmp_path, capsys):
+    build(family).save_pretrained(tmp_path)
+    assert main(["explain", str(tmp_path), "--device=cpu"]) == 0
+    assert "one native call" in capsys.readouterr().out
+    assert main(["bench", "--model", str(tmp_path), "--device=cpu", "--json"]) == 0
+    differences = {row["way"]: row["largest_difference"] for row in json.loads(capsys.readouterr().out)}
+    assert differences["frozen"] < 1e-4 < differences["frozen, int8"]
 
 
 @pytest.mark.parametrize(

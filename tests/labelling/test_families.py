@@ -46,7 +46,7 @@ def test_text(family, run, tmp_path):
 
 
 @pytest.mark.parametrize("side", [12, 16])
-@pytest.mark.parametrize("family", ["vit", "deit", "dinov2", "clip", "siglip"])
+@pytest.mark.parametrize("family", ["vit", "deit", "dinov2", "dinov2 with registers", "clip", "siglip"])
 def test_pictures(family, side, world, run, tmp_path):
     for part in (build(family), transformers.BitImageProcessorPil(**CROP)):
         part.save_pretrained(tmp_path / "base")
@@ -79,6 +79,20 @@ def test_an_encoder_that_transformers_has_no_classifier_for(world, run, tmp_path
     assert run("vit", "evaluate", "--model", out, "--data", data) == {"accuracy": 1}
     assert run("classify", data / "red/0.png", "--model", out, "--json")[0]["labels"][0]["label"] == "red"
     assert not any(transformers.AutoModel.from_pretrained(out, output_loading_info=True)[1].values())
+
+
+@pytest.mark.parametrize("family", ["dinov3", "siglip2"])
+def test_pictures_with_no_table_of_one_size(family, world, run, tmp_path):
+    processor = transformers.BitImageProcessorPil(**CROP)
+    if family == "siglip2":
+        processor = transformers.Siglip2ImageProcessorPil(patch_size=4, max_num_patches=9)
+    for part in (build(family), processor):
+        part.save_pretrained(tmp_path / "base")
+    data, out = world / "held-out", tmp_path / "out"
+    options = "--train", data, "--out", out, "--steps=20", "--batch-size=6", "--lr=5e-3"
+    run("vit", "finetune", "--model", tmp_path / "base", *options)
+    assert run("vit", "evaluate", "--model", out, "--data", data) == {"accuracy": 1}
+    assert run("classify", data / "red/0.png", "--model", out, "--json")[0]["labels"][0]["label"] == "red"
 
 
 def test_a_timm_model(world, run, tmp_path):
