@@ -28,7 +28,7 @@ void convolve_groups(Worker& worker, const op::Convolve& op, const Windows& wind
                                     worker.matrix(op.residual, 0), op.relu,
                                     out_of(worker, op, {0, worker.crew.rows.end})});
   worker.each_tile(convolve.kRunCells,
-                   [&](Range rows, Share columns) { convolve(rows, columns.of(op.groups)); });
+                   [&](Range rows, Share columns) { convolve(rows, columns.of(op.weight.values.size[0])); });
 }
 
 inline void run(Worker& worker, const op::Convolve& op) {
@@ -70,16 +70,18 @@ inline void run(Worker& worker, const op::MaxPool& op) {
 
 inline void run(Worker& worker, const op::RoiAlign& op) {
   RoiAligner align(worker.batch.inputs[op.map_input], op.bins, op.samples);
-  const Scratch bias(1, op.out.width), sums(1, op.out.width);
+  const Scratch bias(1, op.out.width);
   floats_of(op.bias, op.out.width, 0, bias[0]);
   const int64_t side = worker.space->width;
-  worker.each_row([&](int64_t row) {
+  const Range own = worker.crew.member.of(worker.crew.rows);
+  for (int64_t row = own.begin, end; row < own.end; row = end) {
+    const int64_t line = row / side;
+    end = std::min(own.end, (line + 1) * side);
     float box[5];
-    read(worker.batch.inputs[op.boxes_input].row(worker.pass.begin + row / (side * side)), 5, box);
-    align(box, row / side % side * op.stride, row % side * op.stride, bias[0], op.relu,
-          op.rounds_out ? sums[0] : worker.work[op.out][row]);
-    if (op.rounds_out) write(sums[0], op.out.width, out_of(worker, op, {row, row + 1}).row(0));
-  });
+    read(worker.batch.inputs[op.boxes_input].row(worker.pass.begin + line / side), 5, box);
+    align(box, line % side, {row - line * side, end - line * side}, op.stride, bias[0], op.relu,
+          out_of(worker, op, {row, end}));
+  }
 }
 
 inline void run(Worker& worker, const op::Mean& op) {

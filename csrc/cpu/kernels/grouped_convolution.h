@@ -58,7 +58,7 @@ class GroupedConvolution {
   }
 
  private:
-  static constexpr int kMostCells = 12;  // each has a register for its address
+  static constexpr int kMostCells = 10;  // each has a register for its address
 
   const float* weights_of(int64_t group) const {
     return problem_.weight.as<float>() + group * windows_.taps() * steps_ * step_words_;
@@ -148,32 +148,54 @@ class GroupedConvolution {
     VITFAST_EACH(cell, kCells) x[cell] = reinterpret_cast<const float*>(&inputs_[corners[cell] * vectors_]);
     Floats sums[kCells * kVectors];
     VITFAST_EACH(i, kCells * kVectors) sums[i] = load(problem_.bias + column + i % kVectors * kLanes);
-    const int32_t *input_offsets = input_offsets_.data(), *weight_offsets = weight_offsets_.data();
-    for (int64_t step = 0; step < steps; ++step) {
-      if (kVectors > 1 && step % kTurnSteps == 0) ahead_.advance();
+    const int64_t count = std::min<int64_t>(kVectors * kLanes, outputs_ - output);
+    const int64_t rows = std::min<int64_t>(kCells, cells.size()), item = item_size(problem_.out.dtype);
+    const int64_t row_bytes = problem_.out.stride[0] * item;
+    char* out = problem_.out.row(cells.begin).from(column).data;
+    for (int64_t i = 0; i < rows; ++i) {
+      for (int64_t byte = 0; byte < count * item; byte += 64) __builtin_prefetch(out + i * row_bytes + byte);
+    }
+    accumulate<kCells, kVectors>(sums, x, w, steps);
+    if (count == kVectors * kLanes && rows == kCells && !problem_.residual.data) {
+      const Floats floor = splat(problem_.relu ? 0 : -INFINITY);
+      VITFAST_EACH(i, kCells * kVectors) {
+        char* to = out + i / kVectors * row_bytes + i % kVectors * kLanes * item;
+        item == 4 ? store(to, max(floor, sums[i])) : store(to, to_bf16_flushing(max(floor, sums[i])));
+      }
+      return;
+    }
+    alignas(64) float tile[kCells][kVectors * kLanes];
+    VITFAST_EACH(i, kCells * kVectors) store(tile[i / kVectors] + i % kVectors * kLanes, sums[i]);
+    for (int64_t i = 0; i < rows; ++i) finish(tile[i], count, cells.begin + i, column);
+  }
+
+  template <int kCells, int kVectors>
+  VITFAST_INLINE void accumulate(Floats (&sums)[kCells * kVectors], const float* (&x)[kCells], const float* w,
+                                 int64_t steps) {
+    const int32_t *input_offset = input_offsets_.data(), *weight_offset = weight_offsets_.data();
+    for (const int32_t* end = input_offset + steps; input_offset < end; ++input_offset, ++weight_offset) {
+      if (kVectors > 1 && (end - input_offset) % kTurnSteps == 0) {
+        ahead_.advance();
+        asm("" : "+m"(ahead_));  // it stays in memory, since the cells' addresses need the registers
+      }
+      const float* step_weights = w + *weight_offset;
+      asm("" : "+r"(step_weights));  // or GCC keeps an address for each vector
       Floats weights[kVectors];
-      VITFAST_EACH(i, kVectors) weights[i] = in_register(load(w + weight_offsets[step] + i * kLanes));
+      VITFAST_EACH(i, kVectors) weights[i] = in_register(load(step_weights + i * kLanes));
       VITFAST_EACH(cell, kCells) {
-        const auto input = Dot::input(x[cell] + input_offsets[step], 0);
+        const auto input = Dot::input(x[cell] + *input_offset, 0);
         VITFAST_EACH(i, kVectors) {
           sums[cell * kVectors + i] = Dot::add(sums[cell * kVectors + i], input, weights[i]);
         }
       }
     }
-    alignas(64) float tile[kCells][kVectors * kLanes];
-    VITFAST_EACH(i, kCells * kVectors) store(tile[i / kVectors] + i % kVectors * kLanes, sums[i]);
-    const int64_t count = std::min<int64_t>(kVectors * kLanes, outputs_ - output);
-    for (int64_t i = 0; i < std::min<int64_t>(kCells, cells.size()); ++i) {
-      finish(tile[i], count, cells.begin + i, column);
-    }
   }
 
   // Writes exactly `count` values, since the next group's may be another thread's.
-  VITFAST_INLINE void finish(float* sums, int64_t count, int64_t cell, int64_t column) const {
+  __attribute__((noinline)) void finish(float* sums, int64_t count, int64_t cell, int64_t column) const {
     const Matrix residual = problem_.residual;
     for (int64_t i = 0; residual.data && i < count; ++i) sums[i] += residual[cell][column + i];
-    for (int64_t i = 0; problem_.relu && i < count; i += kLanes)
-      store(sums + i, max(Floats{}, load(sums + i)));
+    for (int64_t i = 0; problem_.relu && i < count; ++i) sums[i] = sums[i] < 0 ? 0 : sums[i];
     write(sums, count, problem_.out.row(cell).from(column));
   }
 

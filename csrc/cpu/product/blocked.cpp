@@ -307,9 +307,10 @@ int64_t share_count(const Linear& problem, int threads) {
   const int64_t rows = problem.out.size[0], features = problem.out.size[1];
   const int64_t shares =
       std::clamp<int64_t>((rows + 16) * problem.x.size[1] * features / kWorkPerShare, 1, threads);
-  // More shares let a fast core take over from a slow one. Each lays a plain weight out for itself.
+  // More shares let a fast core take over from a slow one. Each lays a plain weight out for itself,
+  // and looks for zeros in its rows.
   const uint64_t parts = rows * features / (problem.weight.is_packed() ? kNearSums / 2 : kFarSums * 3 / 4);
-  return shares == 1 ? 1 : shares * std::bit_floor(std::clamp<uint64_t>(parts / shares, 1, 8));
+  return shares == 1 ? 1 : shares * std::bit_floor(std::clamp<uint64_t>(parts / shares, 1, problem.skips_zeros ? 2 : 8));
 }
 
 PackedCopy::PackedCopy(const Source& plain, bool in_bf16, int threads)

@@ -36,9 +36,10 @@ class PackedKernel:
         taps = weight.detach().float().flatten(2).transpose(1, 2)
         self.matrix = PackedWeight(taps.flatten(1), precision) if groups == 1 else None
         if self.matrix is None:
-            in_pairs = precision is not None and inputs % 2 == 0 and has_bf16_vectors()
+            taps = _in_wider_groups(taps.unflatten(0, (groups, -1)))
+            in_pairs = precision is not None and taps.shape[3] % 2 == 0 and has_bf16_vectors()
             words = taps.bfloat16().contiguous().view(torch.int32) if in_pairs else taps
-            words = words.unflatten(0, (groups, -1)).permute(0, 2, 3, 1)
+            words = words.permute(0, 2, 3, 1)
             words = F.pad(words, (0, -words.shape[3] % _MOST_LANES)).clone(
                 memory_format=torch.contiguous_format
             )
@@ -46,3 +47,11 @@ class PackedKernel:
         else:
             self.operand = self.matrix.operand
         self.nbytes = sum(tensor.nbytes for tensor in self.operand if isinstance(tensor, Tensor))
+
+
+def _in_wider_groups(taps: Tensor) -> Tensor:
+    """Of (groups, outputs, taps, inputs). Groups that leave half a vector empty are joined, with zeros."""
+    while 2 * taps.shape[1] <= _MOST_LANES and len(taps) % 2 == 0:
+        inputs = taps.shape[3]
+        taps = torch.cat([F.pad(taps[::2], (0, inputs)), F.pad(taps[1::2], (inputs, 0))], 1)
+    return taps
