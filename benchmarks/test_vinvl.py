@@ -6,6 +6,7 @@ since the time of the plain peer depends on it.
 """
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import vitfast
-from benchmarks import samples
+from benchmarks import machine, samples
 from benchmarks.openvino_detector import OpenVinoDetector
 from benchmarks.plain_detector import PlainDetector
 from benchmarks.rows import BF16, F32, SHORT_NAMES, cpu, gpu, readme, skip_emulated_bf16
@@ -102,7 +103,7 @@ def test_extraction(race, record, tiny, dtype, reach):
         if rounded == F32:
             assert (torch.cdist(found.bbox, last["boxes"], float("inf")).amin(0) < 0.1).float().mean() > 0.9
 
-    row = race(
+    race(
         f"{X152}, {SHORT_NAMES[dtype]}",
         ours,
         peers,
@@ -114,7 +115,9 @@ def test_extraction(race, record, tiny, dtype, reach):
     )
     if reach:
         name = f"{X152}, {SHORT_NAMES[dtype]}: peak memory beside the weights"
-        record(name, row["peak_mb"]["vitfast"], "MB", at_most=310)
+        with ThreadPoolExecutor(1) as thread:  # a new one, which has no work buffer from an earlier call
+            _, peak = machine.with_peak_memory(lambda: thread.submit(ours).result(), "cpu")
+        record(name, peak / 2**20, "MB", at_most=310)
 
 
 @pytest.mark.cpu_row

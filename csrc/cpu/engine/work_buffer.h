@@ -25,14 +25,21 @@ class WorkBuffer {
       places.push_back(first_fit(program.slots, places, round_up(rows * Scratch::padded(slot.words), 16)));
       total = std::max(total, places.back().end);
     }
-    if (!memory_ || memory_->stride < total) allocate(total);
+    if (!memory_ || memory_->stride < total) {
+      memory_.emplace(1, total);
+      advise(MADV_HUGEPAGE);
+    }
+    is_large_ = total > kMostKept;
+    is_kept_ = total <= (batch.spaces.size() > engine::kChosen + 1 ? kMostKeptForGrids : kMostKept);
     for (size_t i = 0; i < places.size(); ++i) {
       slots_.push_back({memory_->data + places[i].begin, Scratch::padded(program.slots[i].words)});
     }
   }
 
   ~WorkBuffer() {
-    if (memory_->stride <= kMostKept) kept() = std::move(memory_);
+    if (!is_kept_) return;
+    if (is_large_) advise(MADV_FREE);
+    kept() = std::move(memory_);
   }
 
   Matrix operator[](engine::Buffer buffer) const { return slots_[buffer.slot].from(0, buffer.column); }
@@ -41,19 +48,20 @@ class WorkBuffer {
   // New pages would cost a short call a fifth of its time. To a call that needs more than this, they are
   // nothing.
   static constexpr int64_t kMostKept = 4 << 20;  // words
+  // But a picture's maps are used only a few times each. The system may take their pages back when it likes.
+  static constexpr int64_t kMostKeptForGrids = 64 << 20;
 
   static std::optional<Scratch>& kept() {
     static thread_local std::optional<Scratch> memory;
     return memory;
   }
 
-  // A picture's maps would take tens of thousands of small pages, at a fault each.
-  void allocate(int64_t words) {
+  // About the whole huge pages of the memory.
+  void advise(int advice) const {
     constexpr uintptr_t kHugePage = 2 << 20;
-    memory_.emplace(1, words);
     const auto begin = reinterpret_cast<uintptr_t>(memory_->data);
-    const uintptr_t first = round_up(begin, kHugePage), end = (begin + 4 * words) / kHugePage * kHugePage;
-    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+    const uintptr_t first = round_up(begin, kHugePage), end = (begin + 4 * memory_->stride) & -kHugePage;
+    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, advice);
   }
 
   // The lowest place for the slot that follows those already placed.
@@ -73,6 +81,7 @@ class WorkBuffer {
 
   std::optional<Scratch> memory_;
   std::vector<Matrix> slots_;
+  bool is_large_, is_kept_;
 };
 
 }  // namespace vitfast::VITFAST_ISA

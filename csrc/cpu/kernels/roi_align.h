@@ -1,6 +1,6 @@
 // ROIAlign, as vitfast/vinvl/_roi_align.py defines it. A bin is a weighted sum of the cells under it, and the
-// weights separate by axis. So for a line of bins, and a block of channels that registers hold, each column of
-// the map is summed once from top to bottom, and the bins sum those results from L1.
+// weights separate by axis. So for a line of bins, and a block of channels that registers hold, each column
+// of the map is summed once from top to bottom, and the bins sum those results from L1.
 #pragma once
 
 #include <vector>
@@ -16,7 +16,8 @@ class RoiAligner {
   static constexpr int64_t kBlock = kVectors * kLanes;
 
   // `map` is float32 (pictures, height, width, contiguous channels).
-  RoiAligner(const View& map, int64_t bins, int64_t samples) : map_(map), bins_(bins), samples_(samples), summed_(map.size[2], kBlock) {}
+  RoiAligner(const View& map, int64_t bins, int64_t samples)
+      : map_(map), bins_(bins), samples_(samples), summed_(map.size[2], kBlock) {}
 
   // Some bins of one line, of which every `stride`-th is kept. `box` is a picture's index and x1, y1, x2, y2.
   // `out` has a row for each of `kept`.
@@ -27,7 +28,8 @@ class RoiAligner {
     int64_t left = map_.size[2], right = 0;
     for (int64_t i = 0; i < kept.size(); ++i) {
       weigh(box[1], box[3], map_.size[2], (kept.begin + i) * stride, columns_[i]);
-      for (const Term& term : columns_[i]) left = std::min(left, term.cell), right = std::max(right, term.cell + 1);
+      for (const Term& term : columns_[i])
+        left = std::min(left, term.cell), right = std::max(right, term.cell + 1);
     }
     const float* picture = map_.as<float>() + static_cast<int64_t>(box[0]) * map_.stride[0];
     for (int64_t channel = 0; channel < map_.size[3]; channel += kBlock) {
@@ -57,7 +59,8 @@ class RoiAligner {
       Floats sums[kVectors];
       VITFAST_EACH(i, kVectors) sums[i] = load(start + i * kLanes);
       for (const auto [cell, weight] : terms) {
-        VITFAST_EACH(i, kVectors) sums[i] = fma(splat(weight), load(cells + cell * stride + i * kLanes), sums[i]);
+        VITFAST_EACH(i, kVectors)
+        sums[i] = fma(splat(weight), load(cells + cell * stride + i * kLanes), sums[i]);
       }
       VITFAST_EACH(i, kVectors) store(out + i * kLanes, relu ? max(Floats{}, sums[i]) : sums[i]);
       return;
