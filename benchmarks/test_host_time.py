@@ -58,13 +58,15 @@ def test_bert(race, way, reach):
     original, inputs = transformers.BertModel(config).eval(), {"input_ids": torch.randint(50, (2, 4))}
     ours = (vitfast.freeze if way == "frozen" else vitfast.fuse)(twin_of(original))
 
-    def step(model):
+    def step(model, parameters):
         (hidden := model(**inputs)[0]).sum().backward()
-        model.zero_grad()
+        for parameter in parameters:  # as an optimizer does. The model's `zero_grad` would walk its modules
+            parameter.grad = None
         return hidden.detach()
 
     ours, peer = (
-        partial(step, model) if "backward" in way else inference(model, inputs) for model in (ours, original)
+        partial(step, model, [*model.parameters()]) if "backward" in way else inference(model, inputs)
+        for model in (ours, original)
     )
     race(
         f"BERT, 12 layers of width 32, 2 x 4 tokens, {way}",

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from vitfast._padding_readers import padding_readers
-from vitfast.nn import PRECISIONS, DropIn, Encoder, adopt, encoder_of, mark_frozen
+from vitfast.nn import PRECISIONS, DropIn, Encoder, Fused, adopt, encoder_of, mark_frozen
 from vitfast.ops import announce_fallback, check_flag, interception
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -88,7 +88,7 @@ def freeze(
     if is_narrow and (refusal := next((finding.refusal for finding in findings if finding.refusal), None)):
         raise ValueError(refusal)
     if not findings and not any(
-        _is_ours(module, "_adapter") or _is_ours(module, "_freeze") for module in model.modules()
+        _has_encoder(module) or _is_ours(module, "_freeze") for module in model.modules()
     ):
         if is_narrow:
             raise ValueError(f"nothing can run in {precision}: {_nothing_known(model)}")
@@ -97,7 +97,7 @@ def freeze(
     mark_frozen(model, precision, cuda_graphs)
     modules: list[Any] = [] if interception() else list(model.modules())
     for module in modules:
-        if _is_ours(module, "_adapter"):
+        if _has_encoder(module):
             encoder = encoder_of(module)
             encoder.packed_weights(encoder.like)
         if _is_ours(module, "_freeze"):
@@ -172,6 +172,10 @@ def _adopt_all(model: nn.Module, findings: list[_Finding], skip_padding: bool | 
             vars(module)["_skip_padding"] = skip_padding and module not in readers
             if module in readers:
                 announce_fallback(f"padding is left in for a {type(module).__name__}: {readers[module]}")
+
+
+def _has_encoder(module: nn.Module) -> bool:
+    return isinstance(module, Fused) or _is_ours(module, "_adapter")
 
 
 def _is_ours(module: nn.Module, attribute: str) -> bool:

@@ -33,7 +33,7 @@ void fetch_ahead(const py::list& objects, Py_ssize_t index, size_t pointer) {
   for (int line = 0; line < 3; ++line) __builtin_prefetch(inside + 64 * line);
 }
 
-// These two read no key, value or element.
+// These three read no key, value or element.
 uint64_t digest_of_entries(const py::list& tables) {
   Digest digest;
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tables.ptr()); ++i) {
@@ -46,6 +46,23 @@ uint64_t digest_of_entries(const py::list& tables) {
   }
   return digest.value;
 }
+
+// Until Python 3.13, each write gives a dict a version above all others.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+uint64_t digest_of_versions(const py::list& tables) {
+#if PY_VERSION_HEX < 0x030D0000
+  uint64_t sum = 0;
+  for (const py::handle table : tables) {
+    if (!PyDict_Check(table.ptr())) throw py::type_error("a table must be a dict");
+    sum += reinterpret_cast<PyDictObject*>(table.ptr())->ma_version_tag;
+  }
+  return sum;
+#else
+  return digest_of_entries(tables);
+#endif
+}
+#pragma GCC diagnostic pop
 
 uint64_t digest_of_layouts(const py::list& tensors) {
   Digest digest;
@@ -109,6 +126,7 @@ uint64_t digest_of_values(py::handle tensor) {
 
 void bind_digests(py::module_& module) {
   module.def("digest_of_entries", digest_of_entries);
+  module.def("digest_of_versions", digest_of_versions);
   module.def("digest_of_layouts", digest_of_layouts);
   module.def("digest_of_values", digest_of_values);
 }

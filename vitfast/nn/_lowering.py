@@ -62,7 +62,8 @@ def lower(
             continue
         is_last = slot == len(layers) - 1
         next_norm = None if form.separate else final_norm if is_last else _leading_norm(layers[slot + 1])
-        stream, normed = writer.layer(layer, slot, stream, normed, next_norm, form.picks if is_last else None)
+        picks = form.picks if is_last else None
+        stream, normed = writer.layer(layer, slot, stream, normed, next_norm, picks, keeps_stream=not is_last)
         stages.append(writer.end_stage(stream, layer.checkpoint))
     return [*stages, writer.end_stage(normed or writer.apply(final_norm, stream))]
 
@@ -98,6 +99,7 @@ class _Writer:
         normed: Buffer | None,
         next_norm: nn.Module | None,
         picks: Picks,
+        keeps_stream: bool,
     ) -> tuple[Buffer, Buffer | None]:
         """The stream, and `next_norm` of it if that can share the last sum's step."""
         x = (normed or self.apply(block.attention.norm, stream)) if block.pre_norm else stream
@@ -108,7 +110,7 @@ class _Writer:
             return self._add(block.mlp, self._expand(block, stream), stream, block.mlp.norm)[0], None
         normed, stream = self._add(block.attention, mixed, stream, block.mlp.norm, keeps_sum=True)
         next_norm = next_norm if gate.as_norm(next_norm) else None
-        normed, stream = self._add(block.mlp, self._expand(block, normed), stream, next_norm, keeps_sum=True)
+        normed, stream = self._add(block.mlp, self._expand(block, normed), stream, next_norm, keeps_stream)
         return stream, None if next_norm is None else normed
 
     def apply(self, module: nn.Module | None, x: Buffer) -> Buffer:

@@ -38,6 +38,7 @@ class Watch:
         for table in (*GLOBAL_HOOKS, *settings.values(), *(attention_registries() if settings else ())):
             self._copy(table)
         self._entries = ops.digest_of_entries(self._copies)
+        self._versions: int | None = None
 
         self._classes = list(map(type, self._modules))
         sources = [source_of(kind) for kind in {nn.Module, *self._classes}]
@@ -50,9 +51,12 @@ class Watch:
         self._code = list(code.values())
 
     def stands(self) -> bool:
+        if (versions := ops.digest_of_versions(self._tables)) != self._versions:
+            if ops.digest_of_entries(self._tables) != self._entries:
+                return False
+            self._versions = versions
         return (
-            ops.digest_of_entries(self._tables) == self._entries
-            and list(map(type, self._modules)) == self._classes
+            list(map(type, self._modules)) == self._classes
             and list(map(getattr, self._holders, self._names)) == self._code
         )
 

@@ -38,7 +38,7 @@ from vitfast.ops._checks import (
     needs_grad,
     register_plain_parameter,
 )
-from vitfast.ops._digests import digest_of_entries, digest_of_layouts, digest_of_values
+from vitfast.ops._digests import digest_of_entries, digest_of_layouts, digest_of_values, digest_of_versions
 from vitfast.ops._forcing import backend
 from vitfast.ops._gradient_mask.api import masked_grad_merge
 from vitfast.ops._gradient_mask.mask import GradientMask

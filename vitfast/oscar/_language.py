@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.models.bert.modeling_bert import BertPredictionHeadTransform
 
-from vitfast.nn import picked, project
+from vitfast.nn import pack_projection, picked, project
 from vitfast.oscar._config import BertConfig
 from vitfast.oscar._decoding.generate import Generation
 from vitfast.oscar._encoder import BertImgModel, layer_config
@@ -25,6 +25,9 @@ class TokenHead(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return project(self.decoder, self.transform(hidden)) + self.bias
+
+    def _freeze(self) -> None:
+        pack_projection(self.decoder, self.bias)
 
 
 class Heads(nn.Module):
