@@ -12,7 +12,7 @@ nav:
   - Tasks: [serve.md, Search photos: search.md, precision.md, training.md, gpu.md, oscar.md, experiments.md]
   - Models: [vit-and-bert.md, vit-bert.md, vinvl.md]
   - Kernels: [ops.md, nms.md, gradient-mask.md]
-  - Reference: [reference.md, commands.md, formats.md, limits.md, performance.md]
+  - Reference: [reference.md, commands.md, formats.md, limits.md, performance.md, changelog.md]
   - Development: [contributing.md, architecture.md, add-a-family.md, cuda.md]
 
 hooks: [docs/hooks.py]
