@@ -113,8 +113,8 @@ class Rotary(Text):
         return {"rotary": {ROTARY: self.rotary_emb(like, positions)}}
 
 
-def configured_layers(model: Any) -> nn.ModuleList:
-    return model.layers[: model.config.num_hidden_layers]
+def configured_layers(model: Any) -> list[nn.Module]:
+    return list(model.layers)[: model.config.num_hidden_layers]
 
 
 def _are_ids(ids: Tensor | None, tokens: Tensor) -> bool:

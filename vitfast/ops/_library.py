@@ -32,7 +32,9 @@ from vitfast.ops._verification import Trial, on_card
 _LIBRARY = torch.library.Library("vitfast", "FRAGMENT")
 
 # An op's schema is what gives these their types, and autograd's context takes any attribute.
-Argument = Outputs = Context = Any
+Argument = Any
+Outputs = Any
+Context = Any
 Function = Callable[..., Outputs]
 
 
