@@ -9,7 +9,8 @@
 namespace vitfast::VITFAST_ISA {
 namespace {
 
-constexpr int64_t kValuesPerTask = 1 << 14;
+// Of a forward task. Each starts on cold rows, so there are only enough to even the threads out.
+constexpr int64_t kFewestValues = 1 << 14, kTasksPerThread = 4;
 
 // One value per column; `absent` stands in for a parameter that is None.
 Scratch columns_of(const View& parameter, int64_t width, float absent) {
@@ -77,7 +78,8 @@ using namespace VITFAST_ISA;
 template <>
 void add_layer_norm_forward<kIsa>(const AddLayerNorm& problem, View x, View x_bias, View residual, View bias,
                                   View out, float eps, int threads) {
-  const int64_t rows = x.size[0], width = x.size[1], run = ceil_div(kValuesPerTask, width);
+  const int64_t rows = x.size[0], width = x.size[1];
+  const int64_t run = std::max(ceil_div(kFewestValues, width), ceil_div(rows, kTasksPerThread * threads));
   const Scratch offsets = columns_of(x_bias, width, 0), gains = columns_of(problem.weight, width, 1),
                 shifts = columns_of(bias, width, 0);
   const RowDropout dropout(problem.dropout, width);
@@ -104,9 +106,11 @@ void add_layer_norm_forward<kIsa>(const AddLayerNorm& problem, View x, View x_bi
           read(rounded, width, values);
         }
 
+        const auto next = [&](const View& of) { return reinterpret_cast<float*>(of.row(row + 1).data); };
         float* direct = in_place(out.row(row), width);
         const auto [mean, inverse_std] =
-            normalize_row(values, width, gain, shift, eps, problem.rms, direct ? direct : values);
+            normalize_row(values, width, gain, shift, eps, problem.rms, direct ? direct : values, next(x),
+                          next(residual ? residual : x), next(out));
         if (!direct) write(values, width, out.row(row));
         problem.stats.as<float>()[2 * row] = mean;
         problem.stats.as<float>()[2 * row + 1] = inverse_std;

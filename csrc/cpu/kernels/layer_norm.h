@@ -18,8 +18,10 @@ struct Moments {
 };
 
 // The squares are summed around a rough mean, where they cannot cancel. `result` may be `values`.
+// Memory would be idle meanwhile, so the float32 rows `upcoming` are fetched in step with the arithmetic.
 VITFAST_INLINE Moments normalize_row(const float* values, int64_t width, const float* gain,
-                                     const float* shift, float eps, bool rms, float* result) {
+                                     const float* shift, float eps, bool rms, float* result,
+                                     auto... upcoming) {
   Sum plain, total, squares;
   if (!rms) {
 #pragma GCC unroll 4
@@ -32,7 +34,10 @@ VITFAST_INLINE Moments normalize_row(const float* values, int64_t width, const f
   };
   const int64_t whole = width - width % kLanes;
 #pragma GCC unroll 4
-  for (int64_t i = 0; i < whole; i += kLanes) take(load(values + i) - rough);
+  for (int64_t i = 0; i < whole; i += kLanes) {
+    take(load(values + i) - rough);
+    (__builtin_prefetch(upcoming + i / 2), ...);
+  }
   if (const int32_t rest = width - whole)
     take(lane_indices() < rest ? load(values + whole) - rough : Floats{});
 
@@ -43,6 +48,7 @@ VITFAST_INLINE Moments normalize_row(const float* values, int64_t width, const f
   for (int64_t i = 0; i < width; i += kLanes) {
     const Floats unit = (load(values + i) - rough - remainder) * inverse_std;
     store(result + i, fma(unit, load(gain + i), load(shift + i)));
+    (__builtin_prefetch(upcoming + (width + i) / 2), ...);
   }
   return {rough + remainder, inverse_std};
 }

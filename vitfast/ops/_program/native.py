@@ -93,6 +93,7 @@ class _Compiled(NamedTuple):
     key: tuple[object, ...]  # the layouts of `tensors`, the instruction set and the inputs' widths
     tensors: list[Tensor]
     storages: list[weakref.ref[torch.UntypedStorage]]  # held only during a call, so that `.to()` frees them
+    freed: list[object]  # those that are gone
     grids: list[Grid | None]  # by space
     cache_heads: set[tuple[int, int]]
     result_space: int
@@ -166,7 +167,7 @@ class NativeProgram:
         if (compiled := self._compiled) is not None:
             held = list(map(operator.call, compiled.storages))
             key = digest_of_layouts(compiled.tensors), self._machine(), widths
-            if key == compiled.key and None not in held:
+            if key == compiled.key and not compiled.freed:
                 return compiled, held
         with without_subclass_functions():
             return self._compile(widths)
@@ -185,11 +186,12 @@ class NativeProgram:
             return alias
 
         assembly = Assembly(self._steps, self._result, dict(zip(self._inputs, widths, strict=True)), borrow)
-        held = [alias.untyped_storage() for alias in aliases]
+        held, freed = [alias.untyped_storage() for alias in aliases], list[object]()
+        storages = [weakref.ref(storage, freed.append) for storage in held]
         self._compiled = compiled = _Compiled(
             self._native.Program(assembly.fields()),
             (digest_of_layouts(aliases), self._machine(), widths),
-            *(tensors, list(map(weakref.ref, held)), assembly.grids, assembly.cache_heads),
+            *(tensors, storages, freed, assembly.grids, assembly.cache_heads),
             *(assembly.result.space, assembly.result.width),
         )
         return compiled, [*held]
