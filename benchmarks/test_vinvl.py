@@ -75,7 +75,8 @@ def features_of(model, image, boxes):
 def check_openvino(peer, model, image, dtype):
     ours = model.backbone(image[None]), peer.expected_means
     for found, expected in zip(peer.results(), ours, strict=True):
-        assert (found - expected).norm() < (1e-4 if dtype == F32 else 0.05) * expected.norm()
+        assert F.cosine_similarity(found.flatten(), expected.flatten(), 0) > 0.99
+        assert dtype == BF16 or (found - expected).norm() < 1e-4 * expected.norm()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import skimage.data
 import torch
 from PIL import Image
 from torch import nn
@@ -16,9 +17,11 @@ from torch import nn
 import vitfast
 from tests.support.detectors import random_detector
 from vitfast import ops
-from vitfast.vinvl import BoxList, RegionExtractor
+from vitfast.vinvl import BoxList, LabelMap, RegionExtractor, load_config
+from vitfast.vinvl._inputs import prepare
 from vitfast.vinvl._layers import FrozenBatchNorm2d
 from vitfast.vinvl._resnet import Bottleneck
+from vitfast.vinvl._start import from_imagenet
 
 BOXES = torch.tensor([[3.0, 4.5, 60.0, 50.0], [40.0, 10.0, 95.0, 69.0], [-50.0, -40.0, 30.0, 130.0]])
 GIVEN_BOXES = {"MODEL.RPN.FORCE_BOXES": True, "MODEL.ROI_BOX_HEAD.FORCE_BOXES": True}
@@ -58,6 +61,19 @@ def test_freezing_changes_no_weight_and_is_undone(precision, image):
     assert vitfast.unfreeze(model).training
     assert [p.requires_grad for p in model.parameters()] == [p.requires_grad for p in before.parameters()]
     torch.testing.assert_close(answers(model.eval(), image), expected, atol=0, rtol=0)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@torch.no_grad()
+def test_int8_on_published_weights():
+    settings = {"INPUT.MIN_SIZE_TEST": 192, "MODEL.ATTRIBUTE_ON": False}
+    model = from_imagenet("timm/resnet50.a1_in1k", load_config(), settings, LabelMap({1: "thing"}, {}))
+    image, features = prepare(model.cfg, Image.fromarray(skimage.data.astronaut())), []
+    for precision in ("float32", "int8"):
+        vitfast.freeze(model, precision=precision)
+        features.append(model.roi_heads.box.feature_extractor(model.backbone(image[None]), [2 * BOXES]))
+    assert 0.995 < torch.cosine_similarity(*features).mean() < 0.99999
 
 
 def replace(path, make):

@@ -1,5 +1,6 @@
 """The stem and the three stages that run on whole pictures."""
 
+import functools
 import itertools
 from collections import OrderedDict
 
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from vitfast.vinvl._config import BLOCKS, Config
 from vitfast.vinvl._frozen import Part, Run, in_order
+from vitfast.vinvl._lowering import MapProgram
 from vitfast.vinvl._resnet import Stem, make_stage
 
 
@@ -26,9 +28,13 @@ class Backbone(Part, nn.Sequential):
         return x
 
     def _runs(self) -> list[Run]:
+        # The stem and the first block stay in float32. The stem's few channels differ so much in size that,
+        # in a published ResNet-50, nine tenths of int8's error arose here.
+        everything = list(in_order(self))
+        lower = functools.partial(MapProgram.of, exact=[module for _, module, _ in everything[:2]])
         return [
-            Run({name: module for name, module, _ in members}, refusal)
-            for refusal, members in itertools.groupby(in_order(self), lambda member: member[2])
+            Run({name: module for name, module, _ in members}, refusal, lower)
+            for refusal, members in itertools.groupby(everything, lambda member: member[2])
         ]
 
 

@@ -1,6 +1,6 @@
 """The detector's modules as steps for the engine: which of them qualify, and what they become."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Self
 
 import torch
@@ -55,44 +55,47 @@ def openers(block: nn.Module) -> list[tuple[nn.Conv2d, FrozenBatchNorm2d]] | Non
 class Lowering:
     """Writes the steps of a program. A method takes the buffer that a module reads, and gives its result."""
 
-    def __init__(self, precision: str | None) -> None:
-        self._precision = precision
+    def __init__(self) -> None:
         self._steps: list[steps.GridStep] = []
 
     def program(self, result: str) -> NativeProgram:
         return NativeProgram(self._steps, result)
 
-    def chain(self, x: str, modules: Sequence[nn.Module]) -> str:
-        """Of modules for which there is no refusal."""
-        for module in modules:
-            if isinstance(module, Bottleneck):
-                shortcut = x if module.downsample is None else self.convolution(x, *module.downsample)
-                x = self.finish(module, self.convolution(x, module.conv1, module.bn1, relu=True), shortcut)
-            elif isinstance(module, Stem):
-                x = self._stem(x, module)
-            else:
-                x = self.convolution(x, module)
-        return x
+    def module(self, x: str, module: nn.Module, precision: str | None) -> str:
+        """Of one for which there is no refusal."""
+        if isinstance(module, Bottleneck):
+            shortcut = x
+            if module.downsample is not None:
+                shortcut = self.convolution(x, module.downsample[0], module.downsample[1], precision)
+            branch = self.convolution(x, module.conv1, module.bn1, precision, relu=True)
+            return self.finish(module, branch, shortcut, precision)
+        if isinstance(module, Stem):
+            x = self.convolution(x, module.conv1, module.bn1, precision, relu=True)
+            return self._add(steps.MaxPool(self._outs(), x, size=3, stride=2, padding=1))
+        assert isinstance(module, nn.Conv2d)
+        return self.convolution(x, module, None, precision)
 
-    def finish(self, block: Bottleneck, branch: str, shortcut: str) -> str:
+    def finish(self, block: Bottleneck, branch: str, shortcut: str, precision: str | None) -> str:
         """All of a bottleneck that follows its first ReLU."""
-        branch = self.convolution(branch, block.conv2, block.bn2, relu=True)
-        return self.convolution(branch, block.conv3, block.bn3, residual=shortcut, relu=True)
+        branch = self.convolution(branch, block.conv2, block.bn2, precision, relu=True)
+        return self.convolution(branch, block.conv3, block.bn3, precision, residual=shortcut, relu=True)
 
     def convolution(
         self,
         x: str,
         conv: nn.Conv2d,
-        norm: FrozenBatchNorm2d | None = None,
+        norm: FrozenBatchNorm2d | None,
+        precision: str | None,
         residual: str | None = None,
         relu: bool = False,
     ) -> str:
-        kernel, bias = _kernel(conv, norm, self._precision), _bias(conv, norm)
-        return self._add(steps.Convolution(self._outs(), x, kernel, bias, *_window(conv), residual, relu))
+        kernel, bias = _kernel(conv, norm, precision), _bias(conv, norm)
+        window = conv.stride[0], int(conv.padding[0]), conv.dilation[0]
+        return self._add(steps.Convolution(self._outs(), x, kernel, bias, *window, residual, relu))
 
-    def projection(self, x: str, conv: nn.Conv2d, norm: FrozenBatchNorm2d) -> str:
+    def projection(self, conv: nn.Conv2d, norm: FrozenBatchNorm2d, precision: str | None) -> str:
         """An opener on every cell of the map. Its stride and bias are left to `pool`."""
-        return self._add(steps.Convolution(self._outs(), x, _kernel(conv, norm, self._precision)))
+        return self._add(steps.Convolution(self._outs(), INPUT, _kernel(conv, norm, precision)))
 
     def pool(
         self, cells: str, conv: nn.Conv2d, norm: FrozenBatchNorm2d, bins: int, samples: int, relu: bool
@@ -103,22 +106,12 @@ class Lowering:
     def mean(self, x: str) -> str:
         return self._add(steps.Mean(self._outs(), x))
 
-    def _stem(self, x: str, stem: Stem) -> str:
-        """In float32: it is a five-hundredth of the arithmetic, and rounding pixels would not pay."""
-        kernel, bias = _kernel(stem.conv1, stem.bn1, None), _bias(stem.conv1, stem.bn1)
-        x = self._add(steps.Convolution(self._outs(), x, kernel, bias, *_window(stem.conv1), relu=True))
-        return self._add(steps.MaxPool(self._outs(), x, size=3, stride=2, padding=1))
-
     def _outs(self) -> tuple[str]:
         return (str(len(self._steps)),)
 
     def _add(self, step: steps.GridStep) -> str:
         self._steps.append(step)
         return step.outs[0]
-
-
-def _window(conv: nn.Conv2d) -> tuple[int, int, int]:
-    return conv.stride[0], int(conv.padding[0]), conv.dilation[0]
 
 
 def _kernel(conv: nn.Conv2d, norm: FrozenBatchNorm2d | None, precision: str | None) -> PackedKernel:
@@ -144,9 +137,14 @@ class MapProgram:
         self._program = program
 
     @classmethod
-    def of(cls, modules: Sequence[nn.Module], precision: str | None) -> Self:
-        lowering = Lowering(precision)
-        return cls(lowering.program(lowering.chain(INPUT, modules)))
+    def of(
+        cls, modules: Sequence[nn.Module], precision: str | None, exact: Container[nn.Module] = ()
+    ) -> Self:
+        """Modules that are among `exact` stay in float32."""
+        lowering, x = Lowering(), INPUT
+        for module in modules:
+            x = lowering.module(x, module, None if module in exact else precision)
+        return cls(lowering.program(x))
 
     def __call__(self, maps: Tensor) -> Tensor:
         count, _, height, width = maps.shape
@@ -162,12 +160,15 @@ class RegionProgram:
     """
 
     def __init__(self, blocks: Sequence[Bottleneck], precision: str | None, bins: int, samples: int) -> None:
-        stage, pooled, self._projections = Lowering(precision), [], {}
+        stage, pooled, self._projections = Lowering(), [], {}
         for name, (conv, norm) in zip(("branch", "shortcut"), openers(blocks[0]) or (), strict=True):
-            lowering = Lowering(precision)
-            self._projections[name] = MapProgram(lowering.program(lowering.projection(INPUT, conv, norm)))
+            lowering = Lowering()
+            self._projections[name] = MapProgram(lowering.program(lowering.projection(conv, norm, precision)))
             pooled.append(stage.pool(name, conv, norm, bins, samples, relu=name == "branch"))
-        self._stage = stage.program(stage.mean(stage.chain(stage.finish(blocks[0], *pooled), blocks[1:])))
+        x = stage.finish(blocks[0], pooled[0], pooled[1], precision)
+        for block in blocks[1:]:
+            x = stage.module(x, block, precision)
+        self._stage = stage.program(stage.mean(x))
 
     def __call__(self, maps: Tensor, boxes: Tensor) -> Tensor:
         inputs = {name: project(maps).permute(0, 2, 3, 1) for name, project in self._projections.items()}
