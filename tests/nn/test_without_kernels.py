@@ -13,7 +13,8 @@ from vitfast.ops import _backends, _verification
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(left to torch|slower reference):vitfast.FallbackWarning")
 
-MODELS = [(family, "Model") for family in FAMILIES] + [
+# SigLIP 2 reads the sizes of its pictures from the GPU, which gives only zeros while launches are counted.
+MODELS = [(family, "Model") for family in FAMILIES if family != "siglip2"] + [
     ("bert", "ForSequenceClassification"),
     ("modernbert", "ForSequenceClassification"),
     ("vit", "ForImageClassification"),

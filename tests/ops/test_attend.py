@@ -71,7 +71,7 @@ def test_is_attention_within_each_sequence(form, lengths):
 def test_the_halves_give_the_same_values_and_dropout_mask(form, lengths, backend):
     qkv, arguments = problem(lengths, torch.float64 if backend == "reference" else torch.float32, **form)
     with vitfast.backend(backend):
-        assert ops.has_attend_backward(qkv[0], WIDTH, arguments[0])
+        assert ops.has_attend_backward(qkv[0], WIDTH, arguments[0], *arguments[3:])
         torch.manual_seed(0)
         expected = with_gradients(ops.attend(*qkv, *arguments, 0.3), qkv)
         torch.manual_seed(0)
@@ -90,7 +90,7 @@ def test_a_learned_bias_does_not_change_the_dropout_mask(lengths):
         torch.manual_seed(0)
         with torch.set_grad_enabled(learns):
             sequences = sequences._replace(bias=table * 2)
-            assert ops.has_attend_backward(qkv[0], WIDTH, sequences) != learns
+            assert ops.has_attend_backward(qkv[0], WIDTH, sequences, False, None) != learns
             results.append(ops.attend(*qkv, sequences, *arguments, 0.3))
     assert torch.equal(*results)
 

@@ -59,7 +59,7 @@ def check(kernel, kernels, lengths, dtype, form):
     with torch.no_grad():
         assert torch.equal(seeded(ops.attend), expected[0])
         assert torch.equal(seeded(forward, False)[0], expected[0])
-        if ops.has_attend_backward(qkv[0], WIDTH, arguments[0]):
+        if ops.has_attend_backward(qkv[0], WIDTH, arguments[0], *arguments[3:]):
             out, saved = seeded(forward, True)
             found = out, *ops.attend_backward(chosen, out, saved, *arguments, 0.3)
             torch.testing.assert_close(found, expected, **tolerance)
@@ -84,6 +84,21 @@ def check(kernel, kernels, lengths, dtype, form):
 def test_kernel_of_each_call(kernels, kernel, lengths, dtype, form):
     with with_flash(), flash.with_values() if mock_gpu.IS_ACTIVE else nullcontext():
         check(kernel, kernels, lengths, dtype, form)
+
+
+@pytest.mark.parametrize("form", [{}, {"causal": True, "key_heads": 2}], ids=str)
+def test_the_halves_call_flash_just_where_sdpa_would(monkeypatch, form):
+    qkv, arguments = problem(PADDED, BF16, "cuda", **form)
+    choose = partial(ops.attention_kernel, qkv[0], WIDTH, arguments[0], *arguments[3:])
+    expected = with_gradients(by_hand(qkv, PADDED, *arguments), qkv)
+    with with_flash(), flash.with_values() if mock_gpu.IS_ACTIVE else nullcontext(), torch.no_grad():
+        assert choose() == "flash"
+        out, saved = ops.attend_forward("flash", *qkv, *arguments, 0.0, True)
+        found = out, *ops.attend_backward("flash", out, saved, *arguments, 0.0)
+    torch.testing.assert_close(found, expected, atol=0.1, rtol=0.05)
+    monkeypatch.setattr(torch_kernels, "_SDPA_CHOICE", lambda *_, **__: SDPBackend.CUDNN_ATTENTION.value)
+    with with_flash():
+        assert choose() == "sdpa"
 
 
 @pytest.mark.parametrize(("causal", "kernel"), [(False, "flash"), (True, "ours")])

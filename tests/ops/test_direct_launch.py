@@ -9,6 +9,7 @@ import vitfast
 from tests.support import mock_gpu
 from vitfast import ops
 from vitfast.ops import _library, _signatures
+from vitfast.ops._attention.sharing import shared_mask
 from vitfast.ops._triton import device as launcher
 
 pytestmark = pytest.mark.mock_gpu
@@ -153,7 +154,7 @@ def test_layers_that_share_a_mask_list_its_keys_once():
                 step(op, *operands, mask)
         return sum(launch.kernel == "attention_list_keys" for launch in launches)
 
-    assert [listings(ops.shared_mask(mask)), listings(ops.shared_mask(mask)), listings(mask)] == [1, 1, 6]
+    assert [listings(shared_mask(mask)), listings(shared_mask(mask)), listings(mask)] == [1, 1, 6]
 
 
 def test_a_compiled_model_launches_directly(monkeypatch):

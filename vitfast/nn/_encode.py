@@ -82,7 +82,9 @@ def encode(
 
     def run(batch: Batch, longest: int) -> Tensor:
         schedule, cast = route.program.schedule, ops.autocast_to(like)
-        context = context_for(batch, longest, cast, cache=cache, head_mask=head_mask, attentions=attentions)
+        context = context_for(
+            batch, longest, like, cast, cache=cache, head_mask=head_mask, attentions=attentions
+        )
         runs = schedule.entries
         if route.interpreter != "ops":
             is_bare = not needs_weights and cache is None
@@ -100,8 +102,12 @@ def encode(
 
 
 def _joins_attention(encoder: Encoder, like: Tensor, sequences: ops.Sequences) -> bool:
-    widths = {block.head_width for block in encoder.blocks}
-    return not torch.is_grad_enabled() or all(ops.has_attend_backward(like, w, sequences) for w in widths)
+    if not torch.is_grad_enabled():
+        return True
+    kinds = {(block.head_width, block.causal, block.window) for block in encoder.blocks}
+    return all(
+        ops.has_attend_backward(like, width, sequences, causal, window) for width, causal, window in kinds
+    )
 
 
 def _in_precision(encoder: Encoder, route: Route, like: Tensor) -> contextlib.AbstractContextManager[object]:

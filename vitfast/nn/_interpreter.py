@@ -74,10 +74,12 @@ def _read_in_full(step: Step, wide: set[Buffer]) -> tuple[Buffer, ...]:
     return () if isinstance(step, Attention) else ops.reads(step)[isinstance(step, Product) :]
 
 
-def context_for(batch: Batch, longest: int, cast: torch.dtype | None = None, **options: Any) -> Context:
-    """`longest` is the most tokens that a sequence has."""
-    mask, bias = (None if x is None else ops.shared_mask(x) for x in (batch.mask, batch.bias))
-    sequences = Sequences(batch.sequences, batch.offsets, batch.offsets, longest, mask, bias)
+def context_for(
+    batch: Batch, longest: int, like: Tensor | None = None, cast: torch.dtype | None = None, **options: Any
+) -> Context:
+    """`longest` is the most tokens that a sequence has. `like` has the device and dtype of the stream."""
+    sequences = Sequences(batch.sequences, batch.offsets, batch.offsets, longest, batch.mask, batch.bias)
+    sequences = sequences if like is None else ops.for_all_layers(sequences, like)
     picked = None if batch.chosen_offsets is None else sequences._replace(q_offsets=batch.chosen_offsets)
     return Context(sequences, batch.chosen, picked, cast, **options)
 

@@ -305,7 +305,8 @@ class _Attention(TorchStep):
             out = ops.attend(q, k, v, self._sequences(q, k, context), *self.settings)
         else:
             out = self._by_heads(q, k, v, context)
-        values[self.step.outs[0]] = out.view(values[self.step.q].shape)
+        shape = values[self.step.q].shape
+        values[self.step.outs[0]] = out if len(shape) == 2 else out.view(shape)
 
     def forward(self, values: Buffers, context: Context, saves: bool) -> Saved:
         step, cast = self.step, context.cast

@@ -15,9 +15,9 @@ from vitfast.ops._attention.sequences import (
     attend_forward,
     attends_packed,
     attention_kernel,
+    for_all_layers,
     has_attend_backward,
 )
-from vitfast.ops._attention.sharing import shared_mask
 from vitfast.ops._backends import (
     KERNELS,
     FallbackWarning,

@@ -23,6 +23,7 @@ _NO_KERNEL = {
     *(aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty),
     *(aten.new_empty_strided, aten.resize_, aten.set_, aten._unsafe_view, aten._local_scalar_dense),
     *(aten.record_stream, aten._pin_memory, aten.is_pinned, aten.is_set_to, aten.is_same_size),
+    aten._fused_sdp_choice,
 }
 # torch compiles these for the card at run time, through more of the driver than the mock has.
 _COMPILED_LATE = {aten.prod, aten.erfinv, aten.erfinv_}

@@ -13,6 +13,7 @@ from vitfast.ops import _library
 from vitfast.ops._attention import op, reference, torch_kernels
 from vitfast.ops._attention.api import MAX_GPU_HEAD_WIDTH, attention, attention_packed
 from vitfast.ops._attention.problem import Attention
+from vitfast.ops._attention.sharing import shared_mask
 from vitfast.ops._backends import choose, left_to_torch
 from vitfast.ops._checks import autocast, autocast_dtype, needs_grad
 from vitfast.ops._dropout import draw_seed
@@ -87,9 +88,21 @@ def attend_by_heads(
 def attention_kernel(
     like: Tensor, head_width: int, sequences: Sequences, causal: bool, window: int | None
 ) -> str:
-    """For the two halves of `attend`: "sdpa", "flash", or a back end of ours."""
-    kernel = _kernel(like, head_width, sequences, causal, window)
-    return choose("attention", like) if kernel == "ours" else kernel
+    """For the two halves of `attend`: "sdpa", "flash", or a back end of ours.
+
+    Where SDPA would run the flash kernel they call that themselves, since it has a backward half.
+    """
+    if (kernel := _kernel(like, head_width, sequences, causal, window)) == "ours":
+        return choose("attention", like)
+    is_bare = sequences.mask is None and sequences.bias is None and window is None
+    if kernel == "sdpa" and is_bare and head_width <= MAX_GPU_HEAD_WIDTH:
+        dtype = autocast_dtype(like)
+        return (
+            "flash"
+            if torch_kernels.sdpa_runs_flash(like, dtype, head_width, sequences.longest, causal)
+            else kernel
+        )
+    return kernel
 
 
 def attend_forward(
@@ -109,7 +122,7 @@ def attend_forward(
 
     If it `saves`, which needs `has_attend_backward`, the second result is for `attend_backward`.
     """
-    q, k, v = _quick_heads(sequences, head_width, q, k, v)
+    q, k, v = _quick_heads(kernel, sequences, head_width, q, k, v)
     _, q_offsets, k_offsets, longest, mask, bias = sequences
     seed = draw_seed(dropout_p, q.device) if dropout_p and kernel not in ("sdpa", "flash") else None
     problem = Attention(q, k, v, mask, q_offsets, k_offsets, seed, dropout_p, causal, scale, window, bias)
@@ -124,7 +137,7 @@ def attend_forward(
     else:
         out, stats = op.run_forward(kernel, problem, saves)
         results = out, stats, seed
-    return _rows(out), (q, k, v, *results) if saves else ()
+    return _rows(out, kernel), (q, k, v, *results) if saves else ()
 
 
 def attend_backward(
@@ -143,7 +156,7 @@ def attend_backward(
     assert q is not None and k is not None and v is not None  # noqa: PT018
     seed = None if kernel == "flash" else random_state[0]
     problem = _problem([q, k, v], sequences, seed, scale, causal, window, dropout_p)
-    (grad,) = _quick_heads(sequences, head_width, grad)
+    (grad,) = _quick_heads(kernel, sequences, head_width, grad)
     if out is None or stats is None:
         leaves = [x.detach().requires_grad_() for x in (q, k, v)]
         grads = _library.pull_back(lambda *qkv: reference.attention(problem.on(*qkv)), leaves, grad)
@@ -151,18 +164,31 @@ def attend_backward(
         grads = torch_kernels.flash_backward(problem, sequences.longest, grad, out, stats, *random_state)
     else:
         grads = op.run_backward(kernel, problem, out, stats, grad)
-    return _rows(grads[0]), _rows(grads[1]), _rows(grads[2])
+    return _rows(grads[0], kernel), _rows(grads[1], kernel), _rows(grads[2], kernel)
 
 
-def has_attend_backward(like: Tensor, head_width: int, sequences: Sequences) -> bool:
+def has_attend_backward(
+    like: Tensor, head_width: int, sequences: Sequences, causal: bool, window: int | None
+) -> bool:
     """False where only `attend` can give gradients: from SDPA, or to a mask or a bias."""
     learns = needs_grad(sequences.mask, sequences.bias)
-    return not learns and _kernel(like, head_width, sequences, False, None) != "sdpa"
+    return not learns and attention_kernel(like, head_width, sequences, causal, window) != "sdpa"
 
 
 def attends_packed(like: Tensor, head_width: int) -> bool:
     """False where sequences should stay padded, for SDPA."""
     return requested() is not None or _has_kernel(like, head_width)
+
+
+def for_all_layers(sequences: Sequences, like: Tensor) -> Sequences:
+    """With the work that depends on the mask and the bias alone done once, or kept once it is done."""
+    mask, bias = sequences.mask, sequences.bias
+    if mask is None and bias is None:
+        return sequences
+    if sequences.q_offsets is None and left_to_torch("attention", like.device) and not transform():
+        return sequences._replace(mask=torch_kernels.ready_mask(mask, bias, autocast_dtype(like)), bias=None)
+    mask, bias = (None if x is None else shared_mask(x) for x in (mask, bias))
+    return sequences._replace(mask=mask, bias=bias)
 
 
 def _kernel(
@@ -213,22 +239,31 @@ def _heads(rows: Tensor, sequences: Sequences, width: int) -> Tensor:
     return rows.view(count, tokens // count if count else 0, columns // width, width).transpose(1, 2)
 
 
-def _quick_heads(sequences: Sequences, width: int, *tensors: Tensor) -> list[Tensor]:
-    """`_heads` in one op each, whose derivative would be slow."""
+def _quick_heads(kernel: str, sequences: Sequences, width: int, *tensors: Tensor) -> list[Tensor]:
+    """`_heads` in one op each, whose derivative would be slow. The flash kernel takes tokens before heads."""
     count, is_packed, found = sequences.count, sequences.q_offsets is not None, []
     for rows in tensors:
         (tokens, columns), (down, across) = rows.shape, rows.stride()
+        heads, length = columns // width, tokens // count if count else 0
         if is_packed:
-            found.append(rows.as_strided((tokens, columns // width, width), (down, width * across, across)))
-            continue
-        length = tokens // count if count else 0
-        strides = length * down, width * across, down, across
-        found.append(rows.as_strided((count, columns // width, length, width), strides))
+            view = rows.as_strided((tokens, heads, width), (down, width * across, across))
+        elif kernel == "flash":
+            view = rows.as_strided(
+                (count, length, heads, width), (length * down, down, width * across, across)
+            )
+        else:
+            view = rows.as_strided(
+                (count, heads, length, width), (length * down, width * across, down, across)
+            )
+        found.append(view)
     return found
 
 
-def _rows(heads: Tensor) -> Tensor:
+def _rows(heads: Tensor, kernel: str | None = None) -> Tensor:
     if heads.dim() == 3:
         return heads.flatten(1)
+    if kernel == "flash":
+        count, length, many, width = heads.shape
+        return heads.reshape(count * length, many * width)
     count, many, length, width = heads.shape
     return heads.transpose(1, 2).reshape(count * length, many * width)
