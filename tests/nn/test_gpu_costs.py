@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
+import vitfast
 from tests.support.compiler import noting_launches
 from tests.support.counting import TorchWork, noting_waits
 from tests.support.graphs import captured
@@ -12,6 +13,7 @@ from tests.support.targets import NATIVE_DEVICES
 from tests.support.twins import MASK, assert_close, text_batch, tiny_bert, tiny_vit, twins
 from vitfast import ops
 from vitfast.bert import BertForMaskedLM, BertForSequenceClassification, BertModel
+from vitfast.nn import _graphs
 from vitfast.vit import ViTForImageClassification
 
 DROPOUT = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
@@ -51,12 +53,39 @@ def launches(model, inputs, training):
     return Counter([launch.name for launch in ours] + work.launches)
 
 
-# Inference is six products, attention, the activation and two norms. Backward adds twelve products, seven
-# kernels, and sums. BERT's dropout adds three seeds and the hashes of the keys, twice.
+def launches_in_the_driver(model, inputs, training):
+    from tests.support.mock_gpu import device
+
+    model, mask = model.bfloat16(), inputs.get("attention_mask")
+    inputs = inputs | (
+        {"pixel_values": inputs["pixel_values"].bfloat16()}
+        if mask is None
+        else {"attention_mask": mask.cpu()}
+    )
+    with device.dry(), torch.autograd.set_multithreading_enabled(False):
+        before = device.state.launches
+        step(model, inputs, training)
+    return device.state.launches - before
+
+
+@pytest.mark.mock_gpu
+@pytest.mark.parametrize(
+    ("build", "training", "budget"), [(vit, False, 10), (bert, False, 10), (vit, True, 34), (bert, True, 36)]
+)
+def test_launches_per_layer(monkeypatch, build, training, budget):
+    from tests.support.mock_gpu import plugin
+
+    monkeypatch.setattr("triton.knobs.runtime.jit_cache_hook", plugin.count_and_skip)
+    _, two, three = (launches_in_the_driver(*build("cuda", num_hidden_layers=n), training) for n in (1, 2, 3))
+    assert 0 < three - two <= budget
+
+
+# On our attention, op by op. Inference is six products, attention, the activation and two norms. Backward
+# adds twelve products, seven kernels, and sums. BERT's dropout adds three seeds and the keys' hashes, twice.
 @pytest.mark.parametrize(
     ("build", "training", "budget"), [(vit, False, 10), (bert, False, 10), (vit, True, 35), (bert, True, 42)]
 )
-def test_launches_per_layer(build, training, budget):
+def test_launches_per_layer_under_a_mode(build, training, budget):
     two, three = (launches(*build(num_hidden_layers=layers), training) for layers in (2, 3))
     layer = three - two
     assert (layer["attention_forward"], layer["norm_forward"]) == (1, 2)
@@ -202,3 +231,45 @@ def test_inference_replays_as_a_cuda_graph(model_class, config):
             inputs[name].copy_(value)
         graph.replay()
         assert_close(found, original(**inputs)[0])
+
+
+def graphed_twins():
+    ours, original = (model.eval() for model in twins(BertForSequenceClassification, tiny_bert(), "cuda"))
+    return vitfast.freeze(ours, cuda_graphs=True), original
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_frozen_graph_replays_with_no_wait():
+    (ours, original), inputs = graphed_twins(), text_batch("cuda")
+    ours(**inputs)
+    with noting_waits("cuda") as waits:
+        found = ours(**inputs).logits
+    assert waits == []
+    assert_close(found, original(**inputs).logits)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_all_models_capture_under_one_lock_and_on_one_stream(monkeypatch):
+    seen, capture = [], torch.cuda.graph
+    monkeypatch.setattr(
+        torch.cuda, "graph", lambda *args: seen.append((_graphs._lock.locked(), args[2])) or capture(*args)
+    )
+    for _ in range(2):
+        graphed_twins()[0](**text_batch("cuda"))
+    assert seen == [(True, seen[0][1])] * 2
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_replay_waits_for_another_models_on_another_stream(monkeypatch):
+    (first, _), (second, _), inputs = graphed_twins(), graphed_twins(), text_batch("cuda")
+    second(**inputs), first(**inputs)
+    waits, wait, side = [], torch.cuda.Stream.wait_stream, torch.cuda.Stream()
+    side.wait_stream(own := torch.cuda.current_stream())
+    monkeypatch.setattr(torch.cuda.Stream, "wait_stream", lambda *pair: waits.append(pair) or wait(*pair))
+    with torch.cuda.stream(side):
+        second(**inputs)
+    side.synchronize()
+    assert waits == [(side, own)]
