@@ -46,7 +46,7 @@ def register_attention() -> None:
 
 def _takes_attention_functions(model: type[PreTrainedModel]) -> bool:
     """Any other would add a boolean mask to its scores, or take the lack of one for no causality."""
-    family = next(
+    family: type[PreTrainedModel] = next(
         (base for base in model.__mro__ if base.__module__.startswith("transformers.models.")), model
     )
     return model._supports_sdpa and family._can_set_attn_implementation()

@@ -185,7 +185,8 @@ class _Node:
         """The buffers that need a gradient, each step's tensors that do, and the steps that have any."""
         if (found := self._needs.get(flags)) is None:
             wanted, rest = set(itertools.compress(self.inputs, flags)), iter(flags[len(self.inputs) :])
-            by_step, is_active = [], []
+            by_step: list[Sequence[bool]] = []
+            is_active = []
             for code, step, _ in self.entries:
                 by_step.append(list(itertools.islice(rest, len(code.tensors))))
                 is_active.append(any(by_step[-1]) or not wanted.isdisjoint(ops.reads(step)))

@@ -61,6 +61,8 @@ class TorchStep:
 
 def torch_step(step: Step, is_narrow: bool) -> TorchStep:
     """`is_narrow` says that only products read the step's first result, so it may have autocast's dtype."""
+    if isinstance(step, Product) and (step.gated or step.factor is not None):
+        return _ScaledProduct(step)
     return _Norm(step, is_narrow) if isinstance(step, Norm) else _KINDS[type(step)](step)
 
 
@@ -93,109 +95,101 @@ class _Call(TorchStep):
 
 
 class _Product(TorchStep):
+    """With no gate and no factor, which is all that the kernel has a gradient for."""
+
     def __init__(self, step: Product) -> None:
         self.step = step
         self.weights: list[Any] = [dense.weight for dense in step.weights]
         self.biases = [dense.bias for dense in step.weights]
         self.has_backward = isinstance(self.weights[0], Tensor)  # packed ones only go through the op
-        self.tensors = (*(self.weights if self.has_backward else ()), *self.biases, step.factor)
+        self.tensors = (*(self.weights if self.has_backward else ()), *self.biases)
 
     def by_ops(self, values: Buffers, context: Context) -> None:
-        outs, x, weights, activation, gated, factor, residual = self.step
+        _, x, _, activation, _, _, residual = self.step
         tokens = values[x]
-        if len(weights) > 1 and context.cast is not None:  # once, and not for each weight
+        if len(self.weights) > 1 and context.cast is not None:  # once, and not for each weight
             tokens = tokens.to(context.cast)
-        is_halved = gated and len(weights) == 1
-        results = [ops.model_linear(tokens, *weights[0], None if is_halved else activation)]
-        results += [ops.model_linear(tokens, *dense) for dense in weights[1:]]
-        if is_halved:
-            activated, other = results[0].chunk(2, dim=-1)
-            results = [ops.ACTIVATIONS[activation](activated), other]
-        if len(outs) > 1:
-            values.update(
-                zip(outs, results if len(weights) > 1 else results[0].chunk(len(outs), -1), strict=True)
-            )
-            return
-        out = results[0] * results[1] if gated else results[0]
-        out = out if factor is None else out * factor
-        values[outs[0]] = out if residual is None else out + values[residual]
+        pairs = zip(self.weights, self.biases, strict=True)
+        results = [ops.model_linear(tokens, weight, bias, activation) for weight, bias in pairs]
+        self._write(values, results if residual is None else [results[0] + values[residual]])
 
     def forward(self, values: Buffers, context: Context, saves: bool) -> Saved:
-        outs, x, _, activation, gated, factor, residual = self.step
+        _, x, _, activation, _, _, residual = self.step
         tokens, added = values[x], None if residual is None else values[residual]
-        dtype, is_plain = context.cast or tokens.dtype, not gated and factor is None
-        if is_plain:
-            results, saved = ops.linear_forward(
-                tokens, self.weights, self.biases, activation, added, dtype, saves
-            )
-            for index, out in enumerate(
-                results if len(results) == len(outs) else results[0].chunk(len(outs), 1)
-            ):
-                values[outs[index]] = out
-            return ((*self.weights, *saved), tokens.dtype) if saves else NOTHING
-
-        weights, biases = self._halves(self.weights), self._halves(self.biases)
-        (out,), saved = ops.linear_forward(tokens, weights[:1], biases[:1], activation, None, dtype, saves)
-        first, second, other_saved = out, None, tuple[Tensor | None, ...]()
-        if gated:
-            (second,), other_saved = ops.linear_forward(
-                tokens, weights[1:], biases[1:], None, None, dtype, saves
-            )
-            out = first * second
-        scaled = out if factor is None else out * factor
-        values[outs[0]] = scaled if added is None else scaled + added
-        unscaled = out if factor is not None and factor.requires_grad else None
-        factors = first if gated else None, second, unscaled, factor
-        return (*self.weights, *factors, *saved, *other_saved), (tokens.dtype, len(saved))
+        dtype = context.cast or tokens.dtype
+        results, saved = ops.linear_forward(
+            tokens, self.weights, self.biases, activation, added, dtype, saves
+        )
+        self._write(values, results)
+        return ((*self.weights, *saved), tokens.dtype) if saves else NOTHING
 
     def backward(
         self, grads: Buffers, context: Context, saved: Saved, wanted: Container[Buffer], needs: Sequence[bool]
     ) -> Tensors:
-        outs, x, _, activation, gated, factor, residual = self.step
-        count, (tensors, facts) = len(self.weights), saved
+        outs, x, _, activation, _, _, residual = self.step
+        count, (tensors, dtype) = len(self.weights), saved
         weights: Any = tensors[:count]
         given = [grads.pop(out) for out in outs]
-        if residual in wanted:
-            _accumulate(grads, residual, given[0])  # type: ignore[arg-type]
-
-        def through(
-            given: Any, saved: Tensors, weights: Any, activation: Any, dtype: Any, *needs: Any
-        ) -> Any:
-            so_far, settings = grads.get(x), (activation, context.cast or dtype, dtype)
-            grad_x, *found = ops.linear_backward(
-                given, saved, weights, *settings, so_far, x in wanted, *needs
-            )
-            if grad_x is not None:
-                grads[x] = grad_x
-            return found
-
-        needs_weights, needs_biases = needs[:count], needs[count:-1]
-        if not gated and factor is None:
-            given = [torch.cat(given, 1)] if len(given) > count else given
-            found = through(given, tensors[count:], weights, activation, facts, needs_weights, needs_biases)
-            return *found[0], *found[1], None
-
-        (first, second, unscaled, factor), rest = tensors[count : count + 4], tensors[count + 4 :]
-        (grad,), (dtype, cut), weights = given, facts, self._halves(weights)
-        grad_factor = (grad * unscaled).sum(0) if needs[-1] and unscaled is not None else None
-        grad = grad if factor is None else grad * factor
-        own = needs_weights[:1], needs_biases[:1]
-        found = through(
-            [grad if second is None else grad * second], rest[:cut], weights[:1], activation, dtype, *own
+        if residual is not None and residual in wanted:
+            _accumulate(grads, residual, given[0])
+        grad_x, grad_weights, grad_biases = ops.linear_backward(
+            *([torch.cat(given, 1)] if len(given) > count else given, tensors[count:], weights, activation),
+            *(context.cast or dtype, dtype, grads.get(x), x in wanted, needs[:count], needs[count:]),
         )
-        if first is not None:
-            other = through(
-                [grad * first], rest[cut:], weights[1:], None, dtype, needs_weights[-1:], needs_biases[-1:]
-            )
-            found = [[*a, *b] for a, b in zip(found, other, strict=True)]
-            if count == 1:
-                found = [[None if pair[0] is None else torch.cat(pair)] for pair in found]
-        return *found[0], *found[1], grad_factor
+        if grad_x is not None:
+            grads[x] = grad_x
+        return *grad_weights, *grad_biases
 
-    def _halves(self, tensors: Any) -> Any:
-        if not self.step.gated or len(tensors) == 2:
-            return tensors
-        return [None, None] if tensors[0] is None else tensors[0].chunk(2)
+    def _write(self, values: Buffers, results: Sequence[Tensor]) -> None:
+        outs = self.step.outs
+        for index, out in enumerate(
+            results if len(results) == len(outs) else results[0].chunk(len(outs), -1)
+        ):
+            values[outs[index]] = out
+
+
+class _ScaledProduct(TorchStep):
+    """A plain product, and then its gate, factor and residual on torch's own kernels."""
+
+    def __init__(self, step: Product) -> None:
+        self.step = step
+        self.product = _Product(Product(("first", "second")[: 1 + step.gated], step.x, step.weights))
+        self.has_backward, self.tensors = self.product.has_backward, (*self.product.tensors, step.factor)
+
+    def by_ops(self, values: Buffers, context: Context) -> None:
+        self.product.by_ops(values, context)
+        self._scale(values)
+
+    def forward(self, values: Buffers, context: Context, saves: bool) -> Saved:
+        tensors, dtype = self.product.forward(values, context, saves)
+        return (*self._scale(values), *tensors), dtype
+
+    def backward(
+        self, grads: Buffers, context: Context, saved: Saved, wanted: Container[Buffer], needs: Sequence[bool]
+    ) -> Tensors:
+        (out,), _, _, activation, gated, _, residual = self.step
+        kept: Any = saved[0]
+        (before, activated, second, unscaled, factor), grad = kept[:5], grads.pop(out)
+        if residual is not None and residual in wanted:
+            _accumulate(grads, residual, grad)
+        grad_factor = (grad * unscaled).sum(0) if needs[-1] else None
+        grad = (grad if factor is None else grad * factor).to(context.cast or saved[1])
+        if gated:
+            grads["second"], grad = grad * activated, grad * second
+        grads["first"] = grad if activation is None else ops.through_activation(activation, grad, before)
+        return *self.product.backward(grads, context, (kept[5:], saved[1]), wanted, needs[:-1]), grad_factor
+
+    def _scale(self, values: Buffers) -> Tensors:
+        """Returns what the gradient needs."""
+        (out,), _, _, activation, gated, factor, residual = self.step
+        before, second = values.pop("first"), values.pop("second", None)
+        activated = ops.ACTIVATIONS[activation](before)
+        unscaled = activated if second is None else activated * second
+        scaled = unscaled if factor is None else unscaled * factor
+        values[out] = scaled if residual is None else scaled + values[residual]
+        learns_factor = factor is not None and factor.requires_grad
+        kept = (before, activation), (activated, gated), (second, gated), (unscaled, learns_factor)
+        return *[tensor if is_read else None for tensor, is_read in kept], factor
 
 
 class _Norm(TorchStep):

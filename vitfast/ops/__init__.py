@@ -46,7 +46,7 @@ from vitfast.ops._linear.api import linear, model_linear
 from vitfast.ops._linear.arena import Arena
 from vitfast.ops._linear.packed import PRECISIONS, PackedWeight
 from vitfast.ops._linear.passes import linear_backward, linear_forward
-from vitfast.ops._linear.reference import ACTIVATIONS
+from vitfast.ops._linear.reference import ACTIVATIONS, through_activation
 from vitfast.ops._nms.api import batched_nms, multiclass_nms, nms, nms_padded
 from vitfast.ops._nms.conventions import CONVENTIONS
 from vitfast.ops._nms.samples import clustered_boxes
