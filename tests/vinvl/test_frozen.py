@@ -102,6 +102,7 @@ CHANGES = {
     ),
     "other bins": lambda model: setattr(model.roi_heads.box.feature_extractor, "bins", 6),
     "a block less": lambda model: model.backbone.body.layer3.pop(3),
+    "a lone shortcut": replace(f"{STAGE_5}.0.downsample", lambda: nn.Conv2d(16, 32, 1, stride=2)),
     "a wider opener": replace(f"{STAGE_5}.0.conv1", lambda: nn.Conv2d(16, 32, 3, padding=1, bias=False)),
     "a bias": replace("backbone.body.layer1.1.conv1", lambda: nn.Conv2d(4, 4, 1)),
     "an oblong kernel": replace("rpn.head.conv", lambda: nn.Conv2d(16, 16, (1, 3), padding=(0, 1))),

@@ -41,8 +41,8 @@ class Dataset:
             yield picture, size or open_picture(picture).size, objects, where
 
     def _values(self, table: TsvFile, row: int) -> list[str]:
-        key, *values = table[row] if row < len(table) else [None]
-        if key != self._keys[row]:
+        key, *values = table[row] if row < len(table) else [""]
+        if row >= len(table) or key != self._keys[row]:
             raise ValueError(f"{table.where(row)}: expected the key {self._keys[row]!r}, as its picture has")
         return values
 

@@ -49,8 +49,8 @@ class RegionFeatures(Part):
             return [Run({"head": self.head}, refusal)]
         members = list(in_order(self.head, "head."))
         refusal = next((Refusal(f"of {name}, {why.reason}") for name, _, why in members if why), None)
-        if not (members and openers(members[0][1])):
-            refusal = refusal or Refusal("it does not open with two 1 x 1 convolutions")
+        if not (refusal or (members and openers(members[0][1]))):
+            refusal = Refusal("it does not open with two 1 x 1 convolutions")
         lower = functools.partial(RegionProgram, bins=self.bins, samples=self.samples)
         return [Run({name: module for name, module, _ in members} or {"head": self.head}, refusal, lower)]
 

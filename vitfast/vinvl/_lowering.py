@@ -1,7 +1,7 @@
 """The detector's modules as steps for the engine: which of them qualify, and what they become."""
 
 from collections.abc import Container, Sequence
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,8 @@ from vitfast.nn import Refusal, container_refusal, is_ordinary
 from vitfast.ops import NativeProgram, PackedKernel, steps
 from vitfast.vinvl._layers import FrozenBatchNorm2d, is_pointwise
 from vitfast.vinvl._resnet import Bottleneck, Stem
+
+Pair = tuple[nn.Conv2d, FrozenBatchNorm2d]
 
 INPUT = "input"
 
@@ -44,11 +46,15 @@ def _is_square(conv: nn.Conv2d) -> bool:
     return conv.padding_mode == "zeros" and all(len(pair) == 2 and pair[0] == pair[1] for pair in sides)
 
 
-def openers(block: nn.Module) -> list[tuple[nn.Conv2d, FrozenBatchNorm2d]] | None:
+def _shortcut(downsample: nn.Sequential) -> Pair:
+    return cast(Pair, tuple(downsample))
+
+
+def openers(block: nn.Module) -> list[Pair] | None:
     """The convolutions that read a bottleneck's input, with their norms, if both commute with ROIAlign."""
     if not isinstance(block, Bottleneck) or block.downsample is None:
         return None
-    pairs = [(block.conv1, block.bn1), (block.downsample[0], block.downsample[1])]
+    pairs = [(block.conv1, block.bn1), _shortcut(block.downsample)]
     return pairs if all(is_pointwise(conv) for conv, _ in pairs) else None
 
 
@@ -66,7 +72,7 @@ class Lowering:
         if isinstance(module, Bottleneck):
             shortcut = x
             if module.downsample is not None:
-                shortcut = self.convolution(x, module.downsample[0], module.downsample[1], precision)
+                shortcut = self.convolution(x, *_shortcut(module.downsample), precision)
             branch = self.convolution(x, module.conv1, module.bn1, precision, relu=True)
             return self.finish(module, branch, shortcut, precision)
         if isinstance(module, Stem):

@@ -79,7 +79,7 @@ class Assembly:
         self._made_in: dict[Buffer, torch.dtype] = {}  # the dtype of the last weight on the way to a buffer
         self._weights: list[Tensor | PackedWeight | PackedKernel] = []
         self._readers = Counter([result, *itertools.chain(*map(words.reads, steps))])
-        self._only_in_bf16 = Counter(step.x for step in steps if _reads_bf16(step))
+        self._only_in_bf16 = Counter(words.reads(step)[0] for step in steps if _reads_bf16(step))
         self._pass_space = TOKENS
         for index, step in enumerate(steps):
             try:
