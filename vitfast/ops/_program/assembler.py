@@ -268,7 +268,7 @@ class Assembly:
         self._weights.append(kernel.matrix or kernel)
         self._emit(
             "Convolve",
-            **{"out": out, "x": x, "residual": residual, "weight": self._borrow_all(kernel.operand)},
+            **{"out": out, "x": x, "residual": residual, "weight": kernel.operand},
             **{"bias": bias, "window": window, "groups": kernel.groups, "relu": bool(step.relu)},
             rounds_out=self._is_rounded(out),
         )
@@ -367,10 +367,7 @@ class Assembly:
 
     def _operand(self, weight: Tensor | PackedWeight) -> Operand:
         self._weights.append(weight)
-        return self._borrow_all(weight.operand) if isinstance(weight, PackedWeight) else Operand(weight)
-
-    def _borrow_all(self, operand: Operand) -> Operand:
-        return Operand._make(self._borrow(part) if isinstance(part, Tensor) else part for part in operand)
+        return weight.operand if isinstance(weight, PackedWeight) else Operand(weight)
 
     def _vector(self, name: str, values: Tensor | None, size: int) -> Tensor | None:
         if values is not None:

@@ -103,8 +103,9 @@ class _Compiled(NamedTuple):
 class NativeProgram:
     """Steps, of which none is a `Call` or drops out, and the name of the buffer that they are run for.
 
-    It reads their tensors where they lie, and follows one that has moved. Any number of Python threads may
-    call it at once. Steps that do not fit each other are refused at the first call, which gives their widths.
+    It reads their tensors where they lie, and follows one that has moved. Packed weights must be the steps'
+    own, and so never move. Any number of Python threads may call it at once. Steps that do not fit each other
+    are refused at the first call, which gives their widths.
     """
 
     def __init__(self, steps: Sequence[Step | GridStep], result: str) -> None:
