@@ -159,9 +159,11 @@ def attend_backward(
     (grad,) = _quick_heads(kernel, sequences, head_width, grad)
     if out is None or stats is None:
         leaves = [x.detach().requires_grad_() for x in (q, k, v)]
-        grads = _library.pull_back(lambda *qkv: reference.attention(problem.on(*qkv)), leaves, grad)
+        found = _library.pull_back(lambda *qkv: reference.attention(problem.on(*qkv)), leaves, grad)
+        grads = tuple(x for x in found if x is not None)
     elif kernel == "flash":
-        grads = torch_kernels.flash_backward(problem, sequences.longest, grad, out, stats, *random_state)
+        state = [x for x in random_state if x is not None]
+        grads = torch_kernels.flash_backward(problem, sequences.longest, grad, out, stats, *state)
     else:
         grads = op.run_backward(kernel, problem, out, stats, grad)
     return _rows(grads[0], kernel), _rows(grads[1], kernel), _rows(grads[2], kernel)

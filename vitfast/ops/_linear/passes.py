@@ -86,8 +86,8 @@ def linear_backward(
             grad = through_activation(activation, grad, before)
         if needs_x:
             grad_x = _add_product(grad_x, index > 0, grad, weight if copy is None else copy, x_dtype)
-        is_needed = needs_weights[index] and x is not None
-        grad_weights.append(_cast(grad.t().mm(x), weight.dtype) if is_needed else None)
+        rows = x if needs_weights[index] else None
+        grad_weights.append(None if rows is None else _cast(grad.t().mm(rows), weight.dtype))
         grad_biases.append(grad.sum(0, dtype=weight.dtype) if needs_biases[index] else None)
     return grad_x, grad_weights, grad_biases
 
