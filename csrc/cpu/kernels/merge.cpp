@@ -1,12 +1,14 @@
 // Masked gradient merge. A task is a chunk of one tensor, walked a mask word (32 elements) at a time.
 // Elements move as integers of their width, so every bit pattern arrives as it was.
-#include "cpu/kernels/chunks.h"
 #include "cpu/engine/parallel.h"
+#include "cpu/kernels/chunks.h"
 #include "cpu/vector/simd.h"
 #include "gradient_mask.h"
 
 namespace vitfast::VITFAST_ISA {
 namespace {
+
+constexpr size_t kPage = 4096;
 
 // Packs eight bools with one multiplication, which gathers the top bit of each byte.
 VITFAST_INLINE uint32_t pack_bools(const uint8_t* bools) {
@@ -34,6 +36,11 @@ void merge_chunk(const Chunk<MergeTensor>& chunk, MaskFormat format) {
   for (const int64_t last = chunk.end - kWordBits; i <= last; i += kWordBits) {
     const uint32_t word = packed ? words[i / kWordBits] : pack_bools(bools + i);
     if (word == ~0u && out == text) continue;
+    // The processor's own prefetcher stops at the end of each page.
+    for (const Item* source : {text, image}) {
+      for (size_t byte = 0; source && byte < kWordBits * sizeof(Item); byte += 64)
+        __builtin_prefetch(reinterpret_cast<const char*>(source + i) + kPage + byte);
+    }
     for (int lane = 0; lane < kWordBits; lane += kLanes) {
       const Vector if_set = text ? load<Vector>(text + i + lane) : Vector{},
                    if_clear = image ? load<Vector>(image + i + lane) : Vector{};

@@ -97,6 +97,10 @@ class GradientMask:
         if not 0 <= operator.index(index) < len(self._shapes):
             raise IndexError(f"index must be between 0 and {len(self._shapes) - 1}, not {index}")
         texts = [text_grad]
+        if is_eager():
+            words, shape = self._words[self._offsets[index] :], self._each_encoded_shape[index]
+            if op.merge_if_plain(texts, [image_grad], words, shape):
+                return text_grad
         self._merge([index], texts, [image_grad], "text_grad", "image_grad")
         return texts[0]
 
@@ -164,6 +168,10 @@ class GradientMask:
     @functools.cached_property
     def _encoded_shapes(self) -> Tensor:
         return torch.tensor([n for shape in self._shapes for n in (len(shape), *shape)], device="cpu")
+
+    @functools.cached_property
+    def _each_encoded_shape(self) -> tuple[Tensor, ...]:
+        return self._encoded_shapes.split([1 + len(shape) for shape in self._shapes])
 
     def _one_each(self, name: str, grads: Gradients) -> list[Tensor | None]:
         listed = _listed(name, grads)
