@@ -3,6 +3,8 @@
 tests/ops/test_linear.py runs on it too.
 """
 
+import importlib
+
 import pytest
 import torch
 
@@ -59,6 +61,22 @@ def test_patch_embedding_and_its_gradients(counts):
         ops.patch_embed, images=bf16(2, 3, 35, 30), weight=bf16(40, 3, 7, 5), bias=bf16(40)
     )
     assert counts.products
+
+
+@pytest.mark.parametrize("op", ["linear", "patch_embed"])
+def test_the_cases_of_selftest(counts, op):
+    for _, check in importlib.import_module(f"vitfast.ops._{op}.selftest").cases(torch.device("cpu")):
+        check()
+    assert counts.products
+
+
+def test_a_layers_backward_pass_runs_on_tiles_within_the_budget(counts):
+    x, weights = torch.randn(128, 384), [torch.randn(96, 384, requires_grad=True) for _ in range(3)]
+    outs, saved = ops.linear_forward(x, weights, [None] * 3, None, None, torch.bfloat16, True)
+    ops.linear_backward(
+        outs, saved, weights, None, torch.bfloat16, x.dtype, None, True, [True] * 3, [False] * 3
+    )
+    assert counts.products == counts.loads == 3 * 128 * 384 * 3 * 96 // (16 * 16 * 32)
 
 
 @pytest.mark.parametrize(

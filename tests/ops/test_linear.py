@@ -77,6 +77,16 @@ def test_a_packed_weight(cpu, precision):
         check_against_reference(ops.linear, **packed_operands(*sizes, precision), activation="gelu")
 
 
+def test_every_unit_that_fewer_features_leave(cpu):
+    """A processor may lack any of them. Each feature is tried alone."""
+    features = _C.features()
+    for feature in [0, *(1 << bit for bit in range(32) if features >> bit & 1)]:
+        _C.use_features(feature)
+        for precision in ("bfloat16", "int8"):
+            check_against_reference(ops.linear, **packed_operands(13, 531, 50, precision))
+        check_against_reference(ops.linear, **operands(13, 45, 50, torch.bfloat16))
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_an_activation_and_its_derivative_at_every_size_of_value(cpu, activation):
     values = torch.cat([torch.linspace(-20, 20, 1001), torch.tensor([1e4, -1e4, 1e12, -1e12])])

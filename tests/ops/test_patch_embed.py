@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.targets import DTYPES
+from tests.support.targets import DTYPES, Target
 from vitfast import ops
 from vitfast.ops._accuracy import check_against_reference
 
@@ -50,6 +50,19 @@ def test_shapes(target, dtype, images, patch, features):
 def test_random_problems(target, batch, channels, patch, extra, features, without, dtype):
     images = batch, channels, patch[0] + extra[0], patch[1] + extra[1]
     check_against_reference(ops.patch_embed, **embedding(target, images, patch, features, dtype, without))
+
+
+def test_the_yardstick_is_not_onednns_convolution(monkeypatch):
+    """With AMX it gives NaN for some small bf16 problems."""
+    convolve = torch.nn.functional.conv2d
+
+    def as_with_amx(*args, **kwargs):
+        return convolve(*args, **kwargs) * (torch.nan if torch.backends.mkldnn.enabled else 1)
+
+    monkeypatch.setattr(torch.nn.functional, "conv2d", as_with_amx)
+    inputs = embedding(Target("native", "cpu"), (1, 3, 7, 9), (3, 3), 5, torch.bfloat16)
+    check_against_reference(ops.patch_embed, **inputs)
+    assert torch.backends.mkldnn.enabled
 
 
 @pytest.mark.parametrize("wanted", ["images", "weight", "bias", "cls_token", "pos_embed"])

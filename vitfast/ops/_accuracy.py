@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ def check_against_reference(op: Callable[..., Any], **arguments: Any) -> None:
     Close is at most twice the error of the reference in the same dtype, plus the rounding floor.
     """
     ours = _outputs_and_gradients(op, arguments)
-    with backend("reference"):
+    with backend("reference"), _without_onednn():
         eager = _outputs_and_gradients(op, arguments)
         exact = _outputs_and_gradients(op, {name: _widened(value) for name, value in arguments.items()})
 
@@ -47,6 +48,17 @@ def check_exactly(device: torch.device, op: Callable[..., Any], *arguments: Any)
     ours = run_on(device)
     with backend("reference"):
         torch.testing.assert_close(ours, run_on("cpu"), atol=0, rtol=0, check_device=False)
+
+
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    """With AMX, its bf16 products can give NaN for finite inputs, and so are no yardstick."""
+    mkldnn: Any = torch.backends.mkldnn
+    usual, mkldnn.enabled = mkldnn.enabled, False
+    try:
+        yield
+    finally:
+        mkldnn.enabled = usual
 
 
 def _widened(value: Any) -> Any:
