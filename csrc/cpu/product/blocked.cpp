@@ -27,7 +27,7 @@ constexpr int64_t kMostPanelRows = 1024;
 // Sums that stay in L2; and more, which are worth their trip to L3 where each panel lays x out again.
 constexpr int64_t kNearSums = 96 * 1024, kFarSums = 384 * 1024;
 constexpr int64_t kResidentInput = 256 * 1024;  // bytes of x that stay in L2 while the weight streams past
-constexpr int64_t kRowsWorthWidening = 64;
+constexpr int64_t kRowsWorthWidening = 24;
 
 // Each thread keeps one, whose size does not depend on the problems that it has served.
 struct Workspace {

@@ -71,6 +71,8 @@ struct VectorTile {
         VITFAST_EACH(row, kRows) {
           const auto input = Dot::input(at.input(row), half);
           VITFAST_EACH(i, kVectors) sums[row][i] = Dot::add(sums[row][i], input, weights[i]);
+          // Or GCC loads the next rows early, and has no registers left.
+          if constexpr (kIsa == Isa::neon) asm volatile("" ::: "memory");
         }
       }
       at.advance(Dot::kInputWords);
