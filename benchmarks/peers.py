@@ -111,23 +111,42 @@ def _optimised(path: str, heads: int, width: int) -> bytes:
 def openvino_form(
     path: Path | str, inputs: Inputs, precision: str | None = None
 ) -> dict[str, Callable[[], Any]]:
-    """Compiled for these shapes alone, and for low latency. For int8, NNCF calibrates it on these inputs."""
-    with mock.patch.dict(os.environ, CI="true"):  # or it sends usage reports, from its import on
+    """Compiled for these shapes alone. For int8, NNCF calibrates it on these inputs."""
+    name = "OpenVINO" + {None: "", "bfloat16": ", bf16", "int8": ", int8"}[precision]
+    return {name: _openvino(path, inputs, precision, is_static=True)(inputs)}
+
+
+def openvino_for_any_shape(path: Path | str, calibration: Inputs) -> Callable[[Inputs], Callable[[], Any]]:
+    """In int8."""
+    return _openvino(path, calibration, "int8", is_static=False)
+
+
+def _openvino(
+    path: Path | str, inputs: Inputs, precision: str | None, is_static: bool
+) -> Callable[[Inputs], Callable[[], Any]]:
+    def arrays_of(batch: Inputs) -> dict[str, Any]:
+        return {name: value.numpy() for name, value in batch.items()}
+
+    with mock.patch.dict(os.environ, CI="true"):  # or they send usage reports, from their import on
         core = pytest.importorskip("openvino").Core()
-        nncf = pytest.importorskip("nncf") if precision == "int8" else None
-    model, arrays = core.read_model(path), {name: value.numpy() for name, value in inputs.items()}
-    model.reshape({name: list(value.shape) for name, value in inputs.items()})
-    if nncf:
-        with mock.patch.dict(os.environ, CI="true"):
-            kind = nncf.ModelType.TRANSFORMER
-            model = nncf.quantize(model, nncf.Dataset([arrays]), subset_size=1, model_type=kind)
+        model = core.read_model(path)
+        if is_static:
+            model.reshape({name: list(value.shape) for name, value in inputs.items()})
+        if precision == "int8":
+            nncf = pytest.importorskip("nncf")
+            dataset, kind = nncf.Dataset([arrays_of(inputs)]), nncf.ModelType.TRANSFORMER
+            model = nncf.quantize(model, dataset, subset_size=1, model_type=kind)
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_HYPER_THREADING": True,  # so that it has as many threads as torch
     }
-    if not nncf:  # between its int8 products, it takes the processor's fastest type
+    if precision != "int8":  # between its int8 products, it takes the processor's fastest type
         settings["INFERENCE_PRECISION_HINT"] = "bf16" if precision else "f32"
     request = core.compile_model(model, "CPU", settings).create_infer_request()
-    name = "OpenVINO" + {None: "", "bfloat16": ", bf16", "int8": ", int8"}[precision]
-    return {name: lambda: torch.from_numpy(request.infer(arrays, share_outputs=True)[0])}
+
+    def work_for(batch: Inputs) -> Callable[[], Any]:
+        arrays = arrays_of(batch)
+        return lambda: torch.from_numpy(request.infer(arrays, share_outputs=True)[0])
+
+    return work_for

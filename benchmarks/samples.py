@@ -19,6 +19,21 @@ PHOTOS = (
     "grass",
 )
 
+# Short queries are the hardest texts for int8, since their special tokens carry most of the mean.
+QUERIES = """\
+weather; a; 2024; news; translate; maps; recipe; jobs; hello; Paris; opening hours; tax deadline;
+bus times; Who won?; dog names; euro rate; 😀😀😀; wifi not working; python list sort; red shoes size 9;
+best pizza near me; cheap flights to lisbon; how do I reset my password; is it going to rain;
+The ferry leaves at noon.; symptoms of flu; how to boil an egg; capital of Peru;
+train to Leeds tomorrow; what is a prime number; error 404; buy a used bike; meaning of life;
+convert 5 miles to km; films like Alien; why is the sky blue; cancel my order; laptop will not start;
+history of Rome; easy guitar songs; dentist open on Sunday; thank you!; when does the boat sail;
+A cat sleeps.; mortgage calculator; lost passport; how tall is Everest; good morning"""
+
+
+def queries() -> list[str]:
+    return [query.strip() for query in QUERIES.split(";")]
+
 
 def texts(count: int) -> list[str]:
     """Paragraphs of prose from Python's reference manual, of 4 to 120 words."""
