@@ -112,7 +112,7 @@ class PhotoIndex:
                         files.append((path, stamp, content))
                         if result is not None and store.row_of(content) is None:
                             pixels[content] = result
-                    vectors = self._towers.pictures(list(pixels.values())) if pixels else []
+                    vectors = self._towers.pictures(list(pixels.values())) if pixels else torch.empty(0)
                     store.add(dict(zip(pixels, vectors, strict=True)), files)
                     embedded += len(pixels)
                     progress.update(len(batch))
