@@ -153,3 +153,27 @@ def test_a_parameter_is_plain_in_copies_and_once_nobody_watches():
     assert not second.stands()
     del second
     assert type(weight) is nn.Parameter
+
+
+def test_a_watched_weight_can_be_made_another_parameter():
+    weight = nn.Parameter(torch.randn(3, 3), requires_grad=False)
+    watch = WeightWatch([weight])
+    twin = nn.Parameter(weight)
+    assert isinstance(twin, nn.Parameter)
+    assert twin.requires_grad
+    assert type(weight.detach()) is torch.Tensor
+    assert watch.stands()
+    twin.data[0, 0] = 7
+    assert not watch.stands()
+
+
+def test_a_watched_weight_meets_another_subclass():
+    class Tagged(torch.Tensor):
+        pass
+
+    weight = nn.Parameter(torch.randn(3, 3), requires_grad=False)
+    watch, x = WeightWatch([weight]), torch.eye(3).as_subclass(Tagged)
+    assert type(out := nn.functional.linear(x, weight)) is Tagged
+    assert torch.equal(out, weight.T)
+    weight.copy_(x)
+    assert not watch.stands()

@@ -50,10 +50,14 @@ class WatchedParameter(nn.Parameter):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         try:
-            if any(kind is not cls and kind is not Tensor for kind in types):
-                return NotImplemented  # another subclass has its own way
+            # Another subclass has its own way, but by default takes no call that names this one too.
+            if others := [kind for kind in types if kind is not cls and kind is not Tensor]:
+                return others[0].__torch_function__(function, others, args, kwargs or {})  # type: ignore[attr-defined]
             with ops.without_subclass_functions():
-                return function(*args, **(kwargs or {}))
+                result = function(*args, **(kwargs or {}))
+            if function is Tensor.detach and sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+                return cls(result, False)  # type: ignore[arg-type]  # `nn.Parameter(p)` insists on p's class
+            return result
         finally:  # afterwards, or a comparison on another thread could come between the note and the write
             if not torch.compiler.is_compiling() and (function not in _ONLY_READ or "out" in (kwargs or ())):
                 for argument in tree_leaves((args, kwargs)):
