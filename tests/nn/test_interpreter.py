@@ -183,3 +183,16 @@ def test_autocast_is_as_close_to_float32_as_the_originals(family):
     assert ours[0].dtype == eager[0].dtype
     for found, peer, expected in zip(ours, eager, exact, strict=True):
         assert (found - expected).norm() < 2 * (peer - expected).norm()
+
+
+@pytest.mark.filterwarnings("ignore:.*batching rule")
+@pytest.mark.parametrize("family", ["bert", "eurobert"])
+def test_a_vectorized_jacobian(family):
+    original, tokens = build(family), torch.randn(1, 3, 32)
+
+    def jacobian(model):
+        return torch.autograd.functional.jacobian(
+            lambda x: model(inputs_embeds=x)[0][0, 0, :2], tokens, vectorize=True
+        )
+
+    assert_close(jacobian(vitfast.fuse(copy.deepcopy(original))), jacobian(original))

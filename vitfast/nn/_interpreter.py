@@ -212,7 +212,7 @@ class Steps(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         node, context, tensors = ctx.node, ctx.context, ctx.saved_tensors
-        if torch.is_grad_enabled() or ops.interception():
+        if torch.is_grad_enabled() or ops.interception() or ops.signature(*given) is None:
             return None, None, *_gradients_by_ops(ctx, tensors[: len(node.inputs)], given)
         wanted, needs, is_active = node.needs(ctx.needs_input_grad[2:])
         grads = {
@@ -240,7 +240,7 @@ _apply = super(torch.autograd.Function, Steps).apply  # type: ignore[misc]
 def _gradients_by_ops(
     ctx: Any, inputs: Sequence[Tensor], given: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """For a second derivative or a tracer: the steps run again, op by op, and draw the same dropout."""
+    """For a second derivative, a tracer or batched gradients: the steps again, with the same dropout."""
     node, context, create_graph = ctx.node, ctx.context, torch.is_grad_enabled()
     device, needs = inputs[0].device, ctx.needs_input_grad[2:]
     autocast = torch.autocast(device.type, context.cast, enabled=context.cast is not None)

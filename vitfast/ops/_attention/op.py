@@ -52,7 +52,8 @@ def _sum_groups(grads: tuple[Tensor, ...], k: Tensor) -> tuple[Tensor, ...]:
     """The kernels give k and v a gradient for each head of q."""
     if grads[1].shape[1] == k.shape[1]:
         return grads
-    return grads[0], *(grad.unflatten(1, (k.shape[1], -1)).sum(2).to(k.dtype) for grad in grads[1:])
+    heads = k.shape[1], grads[1].shape[1] // k.shape[1]  # batched gradients have `view`, but no `unflatten`
+    return grads[0], *(x.view(x.shape[0], *heads, *x.shape[2:]).sum(2).to(k.dtype) for x in grads[1:])
 
 
 def _launch_backward(
