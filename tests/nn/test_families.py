@@ -165,6 +165,17 @@ def test_decoding_goes_on_from_the_cache_of_a_fused_call(prepare):
         assert torch.equal(*(model.generate(ids, max_new_tokens=3) for model in (ours, original)))
 
 
+@torch.no_grad()
+def test_the_room_in_a_static_cache_is_not_taken_for_padding():
+    ours, original, inputs = pair("qwen3")
+    ids, models = inputs["input_ids"], (vitfast.fuse(ours, skip_padding=True), original)
+    mask = torch.ones(len(ids), 1, ids.shape[1], 30).tril().bool()
+    with pytest.warns(vitfast.FallbackWarning, match="it was given"):
+        assert_same(
+            *(model(ids, mask, None, transformers.StaticCache(model.config, 30))[0] for model in models)
+        )
+
+
 @pytest.mark.parametrize("given", [{"is_decoder": True}, {"encoder_hidden_states": torch.ones(3, 2, 32)}])
 def test_blips_text_tower_runs_itself_as_a_decoder_or_with_cross_attention(given):
     ours, original, inputs = pair("blip")

@@ -179,10 +179,10 @@ class Fused(DropIn):
         hidden, mask = output.last_hidden_state, inputs.get("attention_mask")
         if isinstance(rows, Tensor):
             output.last_hidden_state = hidden[rows]
-        elif skips and isinstance(mask, Tensor) and mask.shape[-1] >= hidden.shape[1]:
-            mask = attention_mask_4d(mask, hidden, mask.shape[-1] - hidden.shape[1])
-            visible = visible_keys(mask)
-            output.last_hidden_state = hidden.masked_fill(~visible[:, -hidden.shape[1] :, None], 0)
+        elif skips and isinstance(mask, Tensor) and mask.shape[-1] == hidden.shape[1]:
+            # With more keys, only a cache knows which are these tokens: a static one has room after them.
+            visible = visible_keys(attention_mask_4d(mask, hidden))
+            output.last_hidden_state = hidden.masked_fill(~visible[..., None], 0)
         return output
 
     def _only_pools(self: Any) -> bool:
