@@ -10,6 +10,7 @@ from timm.models.vision_transformer import ResPostBlock, VisionTransformer
 from torch import nn
 
 import vitfast
+from tests.support.families import build
 from tests.support.twins import (
     assert_close,
     assert_same_gradients,
@@ -142,6 +143,19 @@ def test_a_variant_is_refused_by_name_and_nothing_changes(make, named):
     with pytest.raises(ValueError, match=named):
         vitfast.fuse(both)
     assert type(both[0]) is transformers.ViTModel
+
+
+def test_a_tower_is_fused_beside_a_subclass_of_a_language_model():
+    class OwnQwen(transformers.Qwen3Model):
+        pass
+
+    tower, language = build("siglip").vision_model, OwnQwen(build("qwen3").config)
+    with pytest.raises(ValueError, match="OwnQwen"):
+        vitfast.fuse(language)
+    with pytest.warns(vitfast.FallbackWarning, match="OwnQwen"):
+        vitfast.fuse(nn.ModuleList([tower, language]))
+    assert type(tower) is not transformers.SiglipVisionModel
+    assert type(language) is OwnQwen
 
 
 def test_nothing_to_fuse():

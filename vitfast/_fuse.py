@@ -50,10 +50,10 @@ def fuse(model: Model, *, skip_padding: bool | None = None) -> Model:
         ValueError: there is nothing to fuse, or a variant cannot be reproduced. Nothing has changed then.
     """
     findings = _survey(model, skip_padding)
-    # A BERT or ViT is fused even beside a variant of some other family.
-    has_core = any(finding.is_core and not finding.refusal for finding in findings)
+    # A variant of BERT or ViT is an error. One of another family only warns if some encoder can be fused.
+    has_encoder = any(hasattr(kind, "_adapter") and not refusal for _, kind, refusal in findings)
     for finding in findings:
-        if finding.refusal and (finding.is_core or not has_core):
+        if finding.refusal and (finding.is_core or not has_encoder):
             raise ValueError(finding.refusal)
     if not findings:
         raise ValueError(_nothing_known(model))
