@@ -24,9 +24,10 @@ class PackedWeights:
         self.watch = WeightWatch([*(dense.weight for dense in cuts.values()), *cut_biases])  # type: ignore[list-item]
         self.precision = precision
         self.programs: dict[Any, Any] = {}  # those that read these copies, by their form
+        precisions = _precisions(products, precision)
         with torch.no_grad(), torch.autocast("cpu", enabled=False), ops.without_subclass_functions():
-            arena = ops.Arena(sum(self._packed_bytes(dense.weight) for dense in cuts.values()))
-            self._copies = {key: self._pack(dense, key[1], arena) for key, dense in cuts.items()}
+            arena = ops.Arena(sum(_packed_bytes(cuts[key].weight, precisions[key]) for key in cuts))
+            self._copies = {key: _pack(cuts[key], key[1], precisions[key], arena) for key in cuts}
 
     def serve(self, precision: str | None) -> bool:
         return precision == self.precision and self.watch.stands()
@@ -39,16 +40,29 @@ class PackedWeights:
             weights += copies if len(copies) > 1 else [Dense(copies[0].weight, dense.bias)]
         return product._replace(weights=tuple(weights))
 
-    def _packed_bytes(self, weight: Any) -> int:
-        return weight.numel() * (getattr(torch, self.precision) if self.precision else weight.dtype).itemsize
 
-    def _pack(self, dense: Any, parts: int, arena: ops.Arena) -> list[Dense]:
-        """Nothing that it keeps is a view of a parameter, which would be an alias, and outlive a move."""
-        weight = dense.weight.float() if self.precision == "float32" else dense.weight
-        narrow = None if self.precision == "float32" else self.precision
-        biases = [None] * parts if parts == 1 or dense.bias is None else dense.bias.clone().chunk(parts)
-        pairs = zip(weight.chunk(parts), biases, strict=True)
-        return [Dense(ops.PackedWeight(rows, narrow, _arena=arena), bias) for rows, bias in pairs]
+def _precisions(products: Sequence[Product], precision: str | None) -> dict[tuple[int, int, int], str | None]:
+    """A gated MLP is never int8. In ModernBERT's, that rounding tips which tokens get huge activations."""
+    least = "bfloat16" if precision == "int8" else precision
+    gated = {product.outs[0] for product in products if product.gated}
+    return {
+        _key(dense, product): least if product.gated or product.x in gated else precision
+        for product in products
+        for dense in product.weights
+    }
+
+
+def _packed_bytes(weight: Any, precision: str | None) -> int:
+    return weight.numel() * (getattr(torch, precision) if precision else weight.dtype).itemsize
+
+
+def _pack(dense: Any, parts: int, precision: str | None, arena: ops.Arena) -> list[Dense]:
+    """Nothing that it keeps is a view of a parameter, which would be an alias, and outlive a move."""
+    weight = dense.weight.float() if precision == "float32" else dense.weight
+    narrow = None if precision == "float32" else precision
+    biases = [None] * parts if parts == 1 or dense.bias is None else dense.bias.clone().chunk(parts)
+    pairs = zip(weight.chunk(parts), biases, strict=True)
+    return [Dense(ops.PackedWeight(rows, narrow, _arena=arena), bias) for rows, bias in pairs]
 
 
 def _key(dense: Dense, product: Product) -> tuple[int, int, int]:
