@@ -86,9 +86,5 @@ def test_many_shapes(record, precision):
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=["float32", "bfloat16"])
 def test_many_shapes_in_training(record, dtype):
-    ours, theirs = (
-        in_a_new_process(added_by_shapes, prepare, partial(train, dtype=dtype))
-        for prepare in (fused_for_training, torch.nn.Module.train)
-    )
-    name = f"{SHAPES}, training, {'bf16 autocast' if dtype else 'float32'}"
-    record(name, ours, "MB", peers={"transformers": theirs}, at_most=50)
+    added = in_a_new_process(added_by_shapes, fused_for_training, partial(train, dtype=dtype))
+    record(f"{SHAPES}, training, {'bf16 autocast' if dtype else 'float32'}", added, "MB", at_most=50)
