@@ -165,6 +165,16 @@ def test_decoding_goes_on_from_the_cache_of_a_fused_call(prepare):
         assert torch.equal(*(model.generate(ids, max_new_tokens=3) for model in (ours, original)))
 
 
+def test_a_call_that_returns_a_cache_runs_as_explained():
+    ours, _, inputs = pair("qwen3")
+    vitfast.freeze(ours, skip_padding=True)
+    with mock.patch("vitfast.nn._encode.interpret", side_effect=AssertionError):
+        ours(**inputs)
+    assert "padding: computed, because a cache" in vitfast.explain(ours)
+    ours.config.use_cache = False
+    assert "padding: skipped" in vitfast.explain(ours)
+
+
 @torch.no_grad()
 def test_the_room_in_a_static_cache_is_not_taken_for_padding():
     ours, original, inputs = pair("qwen3")

@@ -34,8 +34,12 @@ class Qwen3Model(LikeLlama, original.Qwen3Model):
     ) -> Embedded:
         """By default the original returns a cache, and a caller may go on from it."""
         embedded = super()._embed(encoder, input_ids, attention_mask, None, None, inputs_embeds)
-        is_cached = (self.config.use_cache if use_cache is None else use_cache) and not encoder.has_checkpoint
-        return embedded._replace(cache=KeyValueCache(len(encoder.layers))) if is_cached else embedded
+        if not self._returns_cache(encoder, use_cache):
+            return embedded
+        return embedded._replace(cache=KeyValueCache(len(encoder.layers), is_continued=False))
+
+    def _returns_cache(self, encoder: Encoder, use_cache: bool | None = None) -> bool:
+        return bool(self.config.use_cache if use_cache is None else use_cache) and not encoder.has_checkpoint
 
     def _output(self, encoded: Encoded, embedded: Embedded) -> BaseModelOutputWithPast:
         if embedded.cache is None:

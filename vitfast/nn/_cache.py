@@ -15,10 +15,14 @@ _CALLS_OF_ROOM = 8  # how far ahead the buffer grows when it is full
 
 
 class KeyValueCache:
-    """Each call writes its tokens after the first `stored`. The caller then says how many of them stay."""
+    """Each call writes its tokens after the first `stored`. The caller then says how many of them stay.
 
-    def __init__(self, layers: int) -> None:
-        self.layers, self.stored = layers, 0
+    Args:
+        is_continued: whether later calls go on from it. Their gradients may need what this one writes.
+    """
+
+    def __init__(self, layers: int, is_continued: bool = True) -> None:
+        self.layers, self.stored, self.is_continued = layers, 0, is_continued
         self._buffer: Tensor | None = None  # (keys and values, layers, B, H, capacity, D)
         self._recorded: dict[int, tuple[Tensor, Tensor]] = {}  # instead, while autograd keeps each step's
 
@@ -37,7 +41,7 @@ class KeyValueCache:
 
     def written(self, count: int) -> list[tuple[Tensor, Tensor]]:
         """Each layer's keys and values, after a call of `count` tokens."""
-        if self._buffer is None:
+        if self._recorded or self._buffer is None:
             return list(self._recorded.values())
         return list(zip(*self._buffer[..., : self.stored + count, :], strict=True))
 

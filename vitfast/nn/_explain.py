@@ -67,7 +67,7 @@ def _lines(model: Any) -> list[str]:
         end = start + len(list(run))
         lines.append(f"layer {start}: {text}" if end == start + 1 else f"layers {start}-{end - 1}: {text}")
         start = end
-    lines.append(f"padding: {_of_padding(encoder, route, getattr(model, '_skip_padding', True))}")
+    lines.append(f"padding: {_of_padding(model, encoder, route)}")
     if (packed := encoder.packed_weights(encoder.like)) and packed.watch.compared:
         lines.append(
             f"weights: each call is slowed by comparing {packed.watch.compared} of them whole, because "
@@ -96,9 +96,12 @@ def _of_layer(layer: Block | RefusedLayer, stage: Stage, route: str) -> str:
     return route + (f"; calls {', '.join(called)}" if called else "")
 
 
-def _of_padding(encoder: Encoder, route: Route, skips: bool) -> str:
+def _of_padding(model: Any, encoder: Encoder, route: Route) -> str:
+    if hasattr(model, "_returns_cache") and model._returns_cache(encoder):
+        return "computed, because a cache is returned: set config.use_cache = False"
     if not encoder.is_tokenwise:
         return "computed, because a module that is called may mix tokens, or is watched"
     if not isinstance(route.layout, Packed):
         return "computed, because this route keeps sequences at one length"
+    skips = getattr(model, "_skip_padding", True)
     return "skipped" if skips else "skipped under a head that reads one row, or with skip_padding=True"

@@ -61,7 +61,9 @@ def choose_route(
         return Route(layout, program, "ops", precision, "norms are left to torch")
 
     if like.is_cpu and not trains and (packed or (cache is None and _is_short(layout, like))):
-        takes_cache = cache is None or (isinstance(cache, KeyValueCache) and not torch.is_grad_enabled())
+        takes_cache = cache is None or (
+            isinstance(cache, KeyValueCache) and not (cache.is_continued and torch.is_grad_enabled())
+        )
         native = program.native() if ops.has_kernel("linear", like) else "the native back end is off"
         if flat and takes_cache and not isinstance(native, str):
             return Route(layout, program, "native", precision, native=native)
