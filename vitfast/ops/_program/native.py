@@ -136,7 +136,8 @@ class NativeProgram:
         shapes = [tensor.shape for tensor in inputs]
         compiled, _held = self._current([shape[-1] if len(shape) > 1 else 0 for shape in shapes])
 
-        tokens, grids = shapes[0][0], []
+        grids: Sequence[tuple[int, int]] = ()
+        tokens = shapes[0][0]
         rows = len(chosen) if chosen is not None and compiled.result_space == CHOSEN else tokens
         if self._has_grids:
             tokens, grids = self._grid_sizes(compiled, batch)
