@@ -74,7 +74,7 @@ def real(tiny):
 @pytest.mark.parametrize(("precision", "copy"), [(None, 100), ("bfloat16", 50), ("int8", 25)])
 def test_packed_weights(record, precision, copy):
     name = f"Added by `freeze` in {precision or 'float32'}, as a share of the float32 matrices"
-    bookkeeping = 3  # scales, the plan and page ends
+    bookkeeping = 3  # scales, the program and page ends
     record(name, 100 * in_a_new_process(share_of_matrices, precision), "%", at_most=copy + bookkeeping)
 
 

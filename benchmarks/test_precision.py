@@ -28,6 +28,7 @@ ENCODERS = (
     "FacebookAI/xlm-roberta-base",
     "distilbert/distilbert-base-uncased",
     "answerdotai/ModernBERT-base",
+    "albert/albert-base-v2",
 )
 PICTURE_ENCODERS = "google/vit-base-patch16-224", "facebook/dinov2-small", "google/siglip-base-patch16-224"
 
