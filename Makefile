@@ -13,7 +13,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Packages are installed uncompiled, so without bytecode every test process would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-clang test-wheel lint docs bench gpu-check vit-bert-experiment
+.PHONY: demo test test-quick test-clang test-arm rank-loops test-wheel lint docs bench gpu-check vit-bert-experiment
 
 demo: $(VENV)/demo.stamp
 	$(BIN)/python examples/demo.py
@@ -30,6 +30,25 @@ test-clang: $(VENV)/dev.stamp
 	CXX=clang++ VITFAST_NO_CUDA=1 $(BIN)/python setup.py --quiet build --build-lib build/clang --build-temp build/clang.o
 	cp -r tests pyproject.toml build/clang
 	cd build/clang && $(THREADS) $(PYTEST) -m "not toolchain" -k "native and not compiled" tests/ops
+
+# Arm's own Python and torch, under qemu. The compiler and ninja that they call are this machine's.
+ARM := $(CURDIR)/build/arm
+ARM_PYTHON := PYTHONPATH=$(ARM)/packages qemu-aarch64 -cpu max,sve=off,sme=off,pauth=off -L $(ARM)/root $(ARM)/root/usr/bin/python3
+ARM_CXX := aarch64-linux-gnu-g++
+ARM_TESTS := tests/nn/test_precisions.py $(patsubst %,tests/ops/test_%.py,linear attention add_layer_norm patch_embed gradient_mask native_program)
+
+test-arm: $(ARM)/packages/torch
+	rm -rf $(ARM)/lib
+	CXX="$(ARM_CXX) -idirafter $(ARM)/root/usr/include" VITFAST_NO_CUDA=1 $(ARM_PYTHON) \
+		setup.py --quiet build --build-lib $(ARM)/lib --build-temp $(ARM)/objects
+	cp -r tests pyproject.toml $(ARM)/lib
+	cd $(ARM)/lib && $(THREADS) $(ARM_PYTHON) -m pytest -k "native-neon and not compiled" $(ARM_TESTS)
+
+$(ARM)/packages/torch: | $(VENV)/dev.stamp
+	tests/support/arm/prepare.sh $(ARM)
+
+rank-loops: $(VENV)/dev.stamp
+	$(BIN)/python -m benchmarks.inner_loops
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check
