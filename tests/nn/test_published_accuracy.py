@@ -36,4 +36,4 @@ def test_embeddings_keep_their_direction_in_any_batch(name):
         cosines = F.cosine_similarity(found := embed(TEXTS), expected)
         assert cosines.mean() >= 0.998
         assert cosines.min() >= 0.99
-    torch.testing.assert_close(torch.cat([embed([text]) for text in TEXTS]), found, atol=1e-4, rtol=1e-5)
+        torch.testing.assert_close(torch.cat([embed([text]) for text in TEXTS]), found, atol=1e-4, rtol=1e-5)

@@ -20,6 +20,8 @@ struct Head {
 };
 
 // Attention on float32 tensors, whose heads lie where `heads` says. Its products may round to `operands`.
-void attend_share(const Attention& problem, std::span<const Head> heads, Dtype operands, Share share);
+// If `by_length`, a head with few queries takes a kernel of its own, which rounds differently.
+void attend_share(const Attention& problem, std::span<const Head> heads, Dtype operands, bool by_length,
+                  Share share);
 
 }  // namespace vitfast::VITFAST_ISA

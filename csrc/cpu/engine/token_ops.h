@@ -171,7 +171,9 @@ inline void run(Worker& worker, const op::Attend& op) {
   // Rounding a whole cache for a step's few queries would cost more than it saves. Beside int8 products, the
   // error of bf16 is slight.
   const bool rounds = !cache.keys && op.dtype != Dtype::float32;
-  attend_share(problem, worker.heads, rounds ? Dtype::bfloat16 : Dtype::float32, worker.thread);
+  // Narrow products magnify the least difference, and then padding a short text would change its answer.
+  const bool by_length = !rounds || worker.space == &worker.batch.spaces[kChosen];
+  attend_share(problem, worker.heads, rounds ? Dtype::bfloat16 : Dtype::float32, by_length, worker.thread);
 }
 
 }  // namespace vitfast::VITFAST_ISA

@@ -287,7 +287,8 @@ int64_t parts_of_a_head(int64_t heads, int64_t queries, int threads) {
 }  // namespace
 
 // Each thread takes a run of tasks of the same cost, which are mostly those whose rows it has just written.
-void attend_share(const Attention& problem, std::span<const Head> heads, Dtype operands, Share share) {
+void attend_share(const Attention& problem, std::span<const Head> heads, Dtype operands, bool by_length,
+                  Share share) {
   const auto cost = [](const Head& head) { return round_up(head.queries, kLanes) * (head.keys + 16); };
   int64_t total = 0, capacity = 0, most_queries = 1;
   for (const Head& head : heads) {
@@ -307,7 +308,7 @@ void attend_share(const Attention& problem, std::span<const Head> heads, Dtype o
       const int64_t middle = done + cost(head) / 2;
       done += cost(head);
       if (middle < own.begin || middle >= own.end) continue;
-      if (!FewQueries::suits(problem, head)) {
+      if (!by_length || !FewQueries::suits(problem, head)) {
         const bool has_next = splits == 1 && done < own.end && task + 1 < count;
         if (!tiled) tiled.emplace(problem, capacity, splits);
         tiled->run(head, task % splits, has_next ? heads[task + 1] : Head{});
