@@ -78,7 +78,7 @@ LAUNCHES = {
     "add_layer_norm of the widest rows": (partial(add_layer_norm, width=16384), [90]),
 }
 
-PREFETCH = r"DEPBAR\.LE SB0, 0x[1-9]"  # a wait for one step's copies, which leaves a later step's in flight
+PREFETCH = r"DEPBAR\.LE SB0, 0x[1-9a-f]"  # a wait for one step's copies, which leaves later ones in flight
 DIFFERENCE = r"FADD R\d+, (?:-R\S+, R|R\S+, -R)"
 REGISTERS = 2**16  # of a multiprocessor
 ATTENTION_KERNELS = "attention_forward", "attention_grad_q", "attention_grad_kv"

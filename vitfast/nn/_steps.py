@@ -132,9 +132,10 @@ class _Product(TorchStep):
         given = [grads.pop(out) for out in outs]
         if residual is not None and residual in wanted:
             _accumulate(grads, residual, given[0])
+        given = [torch.cat(given, 1)] if len(given) > count else given
+        dtypes, of_x = (context.cast or dtype, dtype), (grads.get(x), x in wanted)
         grad_x, grad_weights, grad_biases = ops.linear_backward(
-            *([torch.cat(given, 1)] if len(given) > count else given, tensors[count:], weights, activation),
-            *(context.cast or dtype, dtype, grads.get(x), x in wanted, needs[:count], needs[count:]),
+            given, tensors[count:], weights, activation, *dtypes, *of_x, needs[:count], needs[count:]
         )
         if grad_x is not None:
             grads[x] = grad_x

@@ -49,7 +49,7 @@ def linear(
 def model_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
 ) -> Tensor:
-    """`linear`, as models call it. On a GPU it is torch's own call, for which our checks would only cost time."""
+    """`linear`, as models call it. On a GPU it is torch's own call, with none of our checks."""
     if x.is_cuda and (x.dtype == weight.dtype or torch.is_autocast_enabled("cuda")):
         product = F.linear(x, weight, bias)
         return product if activation is None else reference.ACTIVATIONS[activation](product)
