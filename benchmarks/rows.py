@@ -53,7 +53,7 @@ def whole_flops(config: Any, batch: int, length: int) -> float:
 
 
 def twin_of(model: torch.nn.Module) -> Any:
-    """A copy on the same weights."""
+    """A copy on the same weights. Not for `freeze`, which must compare shared weights whole at each call."""
     return copy.deepcopy(
         model, {id(weight): torch.nn.Parameter(weight.data) for weight in model.parameters()}
     )

@@ -3,6 +3,7 @@
 The inputs are tiny, so that only the overhead of a call is left.
 """
 
+import copy
 from functools import partial
 
 import pytest
@@ -56,7 +57,7 @@ def test_nms(race, reach):
 def test_bert(race, way, reach):
     config = transformers.BertConfig(**LAYERS | {"num_hidden_layers": 12, "vocab_size": 50})
     original, inputs = transformers.BertModel(config).eval(), {"input_ids": torch.randint(50, (2, 4))}
-    ours = (vitfast.freeze if way == "frozen" else vitfast.fuse)(twin_of(original))
+    ours = vitfast.freeze(copy.deepcopy(original)) if way == "frozen" else vitfast.fuse(twin_of(original))
 
     def step(model, parameters):
         (hidden := model(**inputs)[0]).sum().backward()

@@ -3,6 +3,7 @@
 Each figure compares a frozen model with transformers in float32, on the inputs of benchmarks/samples.py.
 """
 
+import copy
 from functools import partial
 
 import pytest
@@ -14,7 +15,7 @@ from torch.nn import functional as F
 import vitfast
 from benchmarks import samples
 from benchmarks.peers import onnx_runtime_forms, openvino_for_any_shape
-from benchmarks.rows import inference, twin_of
+from benchmarks.rows import inference
 from benchmarks.test_serving import MINILM, MINILM_ONNX
 
 pytestmark = pytest.mark.cpu_row
@@ -79,7 +80,7 @@ def record_cosines(record, name, original, batches, inputs, peers=None):
     expected = embeddings(lambda batch: inference(original, batch), batches)
     peers = {peer: F.cosine_similarity(found, expected, dim=2)[0] for peer, found in (peers or {}).items()}
     for precision in NARROW:
-        ours = vitfast.freeze(twin_of(original), precision=precision)
+        ours = vitfast.freeze(copy.deepcopy(original), precision=precision)
         pooled, first = F.cosine_similarity(embeddings(partial(inference, ours), batches), expected, dim=2)
         label = f"{name.partition('/')[2]}, {precision}: {{}} cosine of {len(pooled)} {{}}"
         for kind, reduce, least in (("mean", torch.mean, 0.998), ("least", torch.min, 0.99)):
@@ -132,7 +133,10 @@ def test_top_label(record, name):
     expected = labels(original)
     for precision in NARROW:
         share = (
-            (labels(vitfast.freeze(twin_of(original), precision=precision)) == expected).float().mean().item()
+            (labels(vitfast.freeze(copy.deepcopy(original), precision=precision)) == expected)
+            .float()
+            .mean()
+            .item()
         )
         record(
             f"{name.partition('/')[2]}, {precision}: the same top label, of {len(expected)}", 100 * share, "%"

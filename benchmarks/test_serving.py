@@ -23,7 +23,6 @@ from benchmarks.rows import (
     gpu,
     inference,
     readme,
-    twin_of,
     whole_flops,
 )
 from tests.support.families import build
@@ -69,7 +68,7 @@ def race_precisions(race, name, original, inputs, peers, flops, reach, floor=Non
         entries.append(
             Entry(
                 label,
-                inference(vitfast.freeze(twin_of(original), precision=precision), inputs),
+                inference(vitfast.freeze(copy.deepcopy(original), precision=precision), inputs),
                 reach=(reach or {}).get(precision) if own else None,
                 reach_of_floor=None if precision else floor,
                 headline=label.replace(",", ", frozen,", 1) if own and precision in headline else None,
@@ -218,7 +217,7 @@ def test_cuda_graphs(race, device, tiny, name, reach):
         (build("bert"), {"input_ids": torch.randint(50, (1, 9))}) if tiny else random_model(name, 1)
     )
     original, inputs = original.to(device, BF16), {key: value.to(device) for key, value in inputs.items()}
-    ours = inference(vitfast.freeze(twin_of(original), cuda_graphs=True), inputs)
+    ours = inference(vitfast.freeze(copy.deepcopy(original), cuda_graphs=True), inputs)
     race(
         f"{name}, CUDA graphs, batch 1, bf16",
         ours,
