@@ -71,6 +71,15 @@ def test_frozen(family):
         assert {route.partition(": ")[2] for route in routes} == {"one native call, in the weights' dtype"}
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_frozen_call_compares_no_weights(family):
+    model, inputs = vitfast.freeze(build(family)), inputs_for(family)
+    model(**inputs)
+    with mock.patch.object(vitfast.ops, "digest_of_values") as digest:
+        model(**inputs)
+    assert not digest.called
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 0.03), ("int8", 0.08)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_narrow_precisions_come_close(family, precision, tolerance):

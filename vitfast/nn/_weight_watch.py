@@ -25,10 +25,11 @@ from torch.utils._pytree import tree_leaves
 
 from vitfast import ops
 
-_PROPERTIES = "shape dtype device layout ndim requires_grad grad is_cpu is_cuda is_meta is_nested"
+_PROPERTIES = "shape dtype device layout ndim requires_grad grad is_cpu is_cuda is_meta is_nested nbytes"
 _ONLY_READ = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_floating_point, Tensor.__hash__),
+    *(Tensor.__len__, Tensor.element_size, Tensor.is_contiguous, Tensor.get_device),
     *(F.linear, F.conv2d, F.embedding),
 }
 _version = attrgetter("_version")
