@@ -16,7 +16,7 @@ from vitfast._bench.measure import Work, assert_agree, finished, seconds
 
 SECONDS_PER_ROW, MOST_ROUNDS = 1.5, 200
 FEWEST_ROUNDS, SECONDS_FOR_FEWEST = 5, 8  # slower work has fewer rounds, down to two
-FEWEST_FOR_README = 7
+FEWEST_FOR_README, SECONDS_FOR_README = 7, 15
 PATIENCE = 8  # more seconds, for a row that is within the noise of its target
 SHORTEST_SAMPLE = 3e-3  # quicker work is repeated inside a sample, so that a GPU's queue stays full
 QUICK = 0.05  # seconds a call, below which an untimed call first wakes the thread pool
@@ -196,8 +196,7 @@ class Race:
         if self.tiny:
             self.benchmark.pedantic(first.work)
             return
-        fewest = FEWEST_FOR_README if any(match.entry.headline for match in matches) else 0
-        rounds = max(_planned_rounds(runners), fewest) - counted
+        rounds = _planned_rounds(runners, any(match.entry.headline for match in matches)) - counted
         self.benchmark.pedantic(first.sample, setup=all_but_first, rounds=rounds)
         deadline = time.monotonic() + patience - sum(runner.once for runner in runners)
         while time.monotonic() < deadline and any(
@@ -238,8 +237,10 @@ class Race:
         return rounded(1000 * max(floors)) if floors else None
 
 
-def _planned_rounds(runners: list[Runner]) -> int:
+def _planned_rounds(runners: list[Runner], for_readme: bool) -> int:
     each = sum(max(runner.once, SHORTEST_SAMPLE) * (2 if runner.once < QUICK else 1) for runner in runners)
+    if for_readme:
+        return min(max(int(SECONDS_FOR_README / each), FEWEST_FOR_README), MOST_ROUNDS)
     fewest = min(max(int(SECONDS_FOR_FEWEST / each), 2), FEWEST_ROUNDS)
     return min(max(int(SECONDS_PER_ROW / each), fewest), MOST_ROUNDS)
 

@@ -132,12 +132,8 @@ def test_top_label(record, name):
 
     expected = labels(original)
     for precision in NARROW:
-        share = (
-            (labels(vitfast.freeze(copy.deepcopy(original), precision=precision)) == expected)
-            .float()
-            .mean()
-            .item()
-        )
+        found = labels(vitfast.freeze(copy.deepcopy(original), precision=precision))
+        share = (found == expected).float().mean().item()
         record(
             f"{name.partition('/')[2]}, {precision}: the same top label, of {len(expected)}", 100 * share, "%"
         )
