@@ -26,7 +26,7 @@ MAX_GPU_HEAD_WIDTH = 128
 MAX_WINDOW = 2**30  # kernels add it to a position, in 32 bits
 
 Settings = tuple[float, bool, float, int | None]  # dropout_p, causal, scale and window
-Plan = Callable[..., Tensor]  # takes q, k, v, the mask, the bias, and for packed tokens both offsets
+CheckedCall = Callable[..., Tensor]  # of q, k, v, the mask, the bias, and for packed tokens both offsets
 
 
 def attention(
@@ -58,8 +58,8 @@ def attention(
     Returns:
         (B,H,queries,D).
     """
-    plan = _plan_dense(q, k, v, attn_mask, bias, dropout_p, is_causal, scale, window)
-    return plan(q, k, v, attn_mask, bias)
+    call = _checked_dense(q, k, v, attn_mask, bias, dropout_p, is_causal, scale, window)
+    return call(q, k, v, attn_mask, bias)
 
 
 def attention_packed(
@@ -95,9 +95,11 @@ def attention_packed(
     Returns:
         (query tokens,H,D).
     """
-    plan = _plan_packed(q, k, v, q_offsets, k_offsets, attn_mask, bias, dropout_p, is_causal, scale, window)
+    call = _checked_packed(
+        q, k, v, q_offsets, k_offsets, attn_mask, bias, dropout_p, is_causal, scale, window
+    )
     q_offsets = _as_int32(q_offsets)
-    return plan(q, k, v, attn_mask, bias, q_offsets, q_offsets if k_offsets is None else _as_int32(k_offsets))
+    return call(q, k, v, attn_mask, bias, q_offsets, q_offsets if k_offsets is None else _as_int32(k_offsets))
 
 
 def attention_with_weights(
@@ -122,7 +124,7 @@ def attention_with_weights(
 
 
 @per_signature
-def _plan_dense(
+def _checked_dense(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -132,13 +134,13 @@ def _plan_dense(
     causal: bool,
     scale: float | None,
     window: int | None,
-) -> Plan:
+) -> CheckedCall:
     _check_dense(q, k, v, mask, bias)
-    return _plan(q, k, v, mask, bias, (), _checked_settings(q, dropout_p, causal, scale, window))
+    return _checked_call(q, k, v, mask, bias, (), _checked_settings(q, dropout_p, causal, scale, window))
 
 
 @per_signature
-def _plan_packed(
+def _checked_packed(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -150,7 +152,7 @@ def _plan_packed(
     causal: bool,
     scale: float | None,
     window: int | None,
-) -> Plan:
+) -> CheckedCall:
     check_operand("q", q, ("tokens", "heads", "width"))
     check_operand("k", k, ("tokens", "heads", q.shape[2]), q)
     _check_groups(q, k)
@@ -163,10 +165,10 @@ def _plan_packed(
     _check_mask(mask, (q_offsets.shape[0] - 1, q.shape[1], "queries", "keys"), q)
     check_optional("bias", bias, (1, q.shape[1], "queries", "keys"), q)
     settings = _checked_settings(q, dropout_p, causal, scale, window)
-    return _plan(q, k, v, mask, bias, (q_offsets, k_offsets), settings)
+    return _checked_call(q, k, v, mask, bias, (q_offsets, k_offsets), settings)
 
 
-def _plan(
+def _checked_call(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -174,7 +176,7 @@ def _plan(
     bias: Tensor | None,
     offsets: tuple[Tensor | None, ...],
     settings: Settings,
-) -> Plan:
+) -> CheckedCall:
     backend = choose("attention", q, obstacle(q, v, mask), (k, v, mask, bias))
     kernel = None if backend == "reference" else op.forward.route(q, k, v, mask, bias, *offsets)
     casts, widens_mask, device = needs_cast(q, k, v), mask is not None and mask.dim() < 4, q.device

@@ -17,7 +17,7 @@ from vitfast.ops._signatures import per_signature
 from vitfast.ops._torch_state import transform
 
 Fields = tuple[Tensor, Tensor | None, Tensor | None, bool]  # of an Operand
-Plan = Callable[[Tensor, Fields, Tensor | None, Tensor | None], Tensor]  # of x, weight, bias and residual
+CheckedCall = Callable[[Tensor, Fields, Tensor | None, Tensor | None], Tensor]  # of x, weight, bias, residual
 
 
 def linear(
@@ -41,9 +41,10 @@ def linear(
         (..., out_features), in the dtype of `x` or autocast's, or in the residual's if that is wider.
     """
     if isinstance(weight, PackedWeight):
-        plan = _plan(x, weight.operand.values, bias, residual, activation, tuple(weight.shape))
-        return plan(x, weight.operand, bias, residual)
-    return _plan(x, weight, bias, residual, activation, None)(x, (weight, None, None, False), bias, residual)
+        call = _checked_call(x, weight.operand.values, bias, residual, activation, tuple(weight.shape))
+        return call(x, weight.operand, bias, residual)
+    call = _checked_call(x, weight, bias, residual, activation, None)
+    return call(x, (weight, None, None, False), bias, residual)
 
 
 def model_linear(
@@ -57,14 +58,14 @@ def model_linear(
 
 
 @per_signature
-def _plan(
+def _checked_call(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
     activation: str | None,
     packed: tuple[int, ...] | None,
-) -> Plan:
+) -> CheckedCall:
     """`packed` is the shape of a PackedWeight, whose values `weight` then is."""
     check_tensor("x", x)
     if packed is not None:
@@ -122,7 +123,7 @@ def _narrower(first: torch.dtype, second: torch.dtype) -> torch.dtype:
     return min(first, second, key=lambda dtype: dtype.itemsize)
 
 
-def _by_torch(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Plan:
+def _by_torch(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> CheckedCall:
     finish, dtype = reference.finish, autocast_dtype(x)
     if autocast_dtype(weight) == dtype == autocast_dtype(x if bias is None else bias):
         return lambda x, weight, bias, residual: finish(F.linear(x, weight[0], bias), activation, residual)
@@ -135,7 +136,7 @@ def _by_torch(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | 
     return with_casts
 
 
-def _by_reference(features: int, activation: str | None, out_dtype: torch.dtype) -> Plan:
+def _by_reference(features: int, activation: str | None, out_dtype: torch.dtype) -> CheckedCall:
     def run(x: Tensor, weight: Fields, bias: Tensor | None, residual: Tensor | None) -> Tensor:
         product = reference.packed_product(x, Operand(*weight), features, bias)
         return reference.finish(product, activation, residual).to(out_dtype)
